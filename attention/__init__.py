@@ -1,0 +1,31 @@
+"""The plugin interface: say what a token asks and what it leaves behind, and the framework does the rest."""
+
+from attention import variants as variants
+from attention.base import Attention, Context
+from attention.cache import Cache, Memory
+from attention.errors import ConfigError, require
+from attention.kernels import Kernel, Mask
+from attention.norm import RMSNorm
+from attention.recipe import Recipe
+from attention.registry import available, register, resolve
+from attention.spec import LayerSpec
+from attention.tokens import Rotary, Tokens
+
+__all__ = [
+    "Attention",
+    "Cache",
+    "ConfigError",
+    "Context",
+    "Kernel",
+    "LayerSpec",
+    "Mask",
+    "Memory",
+    "RMSNorm",
+    "Recipe",
+    "Rotary",
+    "Tokens",
+    "available",
+    "register",
+    "require",
+    "resolve",
+]

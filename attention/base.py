@@ -1,0 +1,120 @@
+"""The base class of every attention."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from attention.cache import Memory, Slot, length_of
+from attention.initialization import residual_scale, shared_rule
+from attention.kernels import Kernel
+from attention.spec import LayerSpec
+from attention.tokens import Tokens
+
+# Methods that restate others, and are wrong once a subclass has changed any of those.
+_RESTATES = {
+    "decode": ("expand",),
+    "bilinear_forms": ("query", "memory", "expand"),
+    "llama_weights": ("query", "memory", "expand", "output", "forward"),
+}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the framework gives a layer for one pass.
+
+    Attributes:
+        tokens: The tokens of this pass.
+        history: The retained tokens, which end with those.
+        kernel: Attends under this layer's masks.
+        slot: This block's part of the cache, if there is one.
+    """
+
+    tokens: Tokens
+    history: Tokens
+    kernel: Kernel
+    slot: Slot | None = None
+
+
+class Attention(nn.Module):
+    """Softmax attention, stated as what a token asks (`query`) and what it leaves behind (`memory`).
+
+    Shapes use B for the batch, T for new tokens, S for all retained tokens and H for query heads.
+
+    Attributes:
+        scale: Multiplies the logits. None means 1 / sqrt of the query's last axis.
+        matrix_stacks: Names of `[..., out, in]` parameters that Muon should treat as matrices.
+    """
+
+    scale: float | None = None
+    matrix_stacks: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, spec: LayerSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.out = nn.Linear(spec.heads * spec.head_dim, spec.width, bias=False)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+
+        def distance(method: str) -> int:
+            return next(index for index, parent in enumerate(cls.__mro__) if method in vars(parent))
+
+        for method, sources in _RESTATES.items():
+            if min(map(distance, sources)) < distance(method):
+                setattr(cls, method, getattr(Attention, method))
+
+    def query(self, x: Tensor, tokens: Tokens) -> Tensor:
+        """`[B, T, width]` to `[B, T, H, Dk]`. A row depends on its own token only."""
+        raise NotImplementedError(f"{type(self).__name__} must define query(x, tokens).")
+
+    def memory(self, x: Tensor, tokens: Tokens) -> Memory:
+        """`[B, T, width]` to named `[B, T, ...]` tensors, likewise. This is the KV cache."""
+        raise NotImplementedError(f"{type(self).__name__} must define memory(x, tokens).")
+
+    def expand(self, memory: Memory, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """Keys `[B, S, Gk, Dk]` and values `[B, S, Gv, Dv]`. Gk and Gv each divide H."""
+        return memory["k"], memory["v"]
+
+    def decode(self, query: Tensor, memory: Memory, tokens: Tokens, kernel: Kernel) -> Tensor:
+        """The result of attending over `expand`, by a way that is faster for cached steps."""
+        return kernel(query, *self.expand(memory, tokens))
+
+    def output(self, heads: Tensor, x: Tensor) -> Tensor:
+        """`[B, T, H, Dv]` to `[B, T, width]`."""
+        return self.out(heads.flatten(2))
+
+    def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
+        """Set one of this module's parameters in place, drawing from `generator` only."""
+        shared_rule(self, name, tensor, generator)
+        if name == "out.weight":
+            tensor.mul_(residual_scale(self.spec.layers))
+
+    def bilinear_forms(self) -> tuple[Tensor, Tensor] | None:
+        """W_Q and W_K, each `[H, width, D]`, without norm gains and RoPE. None where there are none."""
+        return None
+
+    def llama_weights(self) -> dict[str, Tensor] | None:
+        """The layer under the names of Llama's `self_attn`. None where it has no such form."""
+        return None
+
+    def split_heads(self, t: Tensor) -> Tensor:
+        """`[..., n * head_dim]` to `[..., n, head_dim]`."""
+        return t.unflatten(-1, (-1, self.spec.head_dim))
+
+    def forward(self, x: Tensor, context: Context, memory: Memory | None = None) -> tuple[Tensor, Memory]:
+        """Attend over this layer's memory, or over the given one. Returns the output and that memory."""
+        query = self.query(x, context.tokens)
+        if memory is None:
+            memory = self.memory(x, context.tokens)
+            if context.slot is not None:
+                memory = context.slot.append(memory)
+        retained = length_of(memory)
+        history = context.history.last(retained)
+        kernel = replace(context.kernel, scale=query.shape[-1] ** -0.5 if self.scale is None else self.scale)
+        if retained > x.shape[1]:
+            heads = self.decode(query, memory, history, kernel)
+        else:
+            heads = kernel(query, *self.expand(memory, history))
+        return self.output(heads, x), memory

@@ -1,0 +1,11 @@
+"""The error for settings that cannot work."""
+
+
+class ConfigError(ValueError):
+    """A mistake in a model's or a run's settings. The message names the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise a `ConfigError` unless the condition holds."""
+    if not condition:
+        raise ConfigError(message)

@@ -1,0 +1,70 @@
+"""What fused kernels have in common: they want one key tensor and one value tensor of the same shape."""
+
+import math
+from abc import abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from attention.kernels.eager import Eager
+from attention.kernels.interface import Backend, Parts
+from attention.kernels.mask import Mask
+
+
+class Fused(Backend):
+    """Brings any attention into the shape that a fused kernel takes.
+
+    Attributes:
+        alignment: A head's size must be a multiple of this.
+    """
+
+    alignment: ClassVar[int] = 1
+
+    @abstractmethod
+    def masked(self, query: Tensor, keys: Tensor, values: Tensor, mask: Mask, scale: float) -> Tensor:
+        """Attend under the mask, in a structured form where the library has one."""
+
+    @abstractmethod
+    def biased(
+        self, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
+    ) -> Tensor:
+        """Attend with an additive bias that broadcasts to `[B, H, T, S]`, or with no limit at all."""
+
+    def __call__(self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float) -> Tensor:
+        value_size = sum(part.shape[-1] for part in values)
+        size = math.ceil(max(query.shape[-1], value_size) / self.alignment) * self.alignment
+        groups = math.lcm(*(part.shape[2] for part in (*keys, *values)))
+        if query.shape[1] == 1:
+            if all(part.shape[2:] == (groups, size) for part in (*keys, *values)):
+                return self._step(query, keys[0], values[0], mask, scale)
+            # Reshaping would copy the whole cache for one token, whose weights are small anyway.
+            return Eager()(query, keys, values, mask, scale)
+        # Zeros add nothing to a logit, and the scale is already fixed.
+        query = _join((query,), query.shape[2], size)
+        heads = self.masked(query, _join(keys, groups, size), _join(values, groups, size), mask, scale)
+        return heads if size == value_size else heads[..., :value_size]
+
+    def _step(self, query: Tensor, keys: Tensor, values: Tensor, mask: Mask, scale: float) -> Tensor:
+        """One token's heads that share a key head go in as that head's queries, so it is read once."""
+        _, length, groups, size = keys.shape
+        bias = None if mask.is_plain(length) else mask.bias(query, length)
+        folded = query.reshape(len(query), groups, -1, size).transpose(1, 2)
+        return self.biased(folded, keys, values, bias, scale).transpose(1, 2).reshape(query.shape)
+
+
+def repeat_heads(t: Tensor, heads: int) -> Tensor:
+    """`[B, S, G, D]` to `[B, S, heads, D]`, each head beside its copies."""
+    if t.shape[2] == heads:
+        return t
+    return t[:, :, :, None].expand(-1, -1, -1, heads // t.shape[2], -1).flatten(2, 3)
+
+
+def _join(parts: Parts, heads: int, size: int) -> Tensor:
+    repeated = [repeat_heads(part, heads) for part in parts]
+    whole = repeated[0] if len(parts) == 1 else torch.cat(repeated, dim=-1)
+    if whole.shape[-1] < size:
+        whole = functional.pad(whole, (0, size - whole.shape[-1]))
+    # With any other stride, SDPA falls back to its quadratic path and xformers finds no kernel.
+    return whole if whole.stride(-1) == 1 else whole.contiguous()

@@ -1,0 +1,71 @@
+"""Which backend runs, and why."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from attention.errors import ConfigError, require
+from attention.kernels.eager import Eager
+from attention.kernels.interface import Backend, Kernel
+from attention.kernels.mask import Mask
+from attention.kernels.sdpa import SDPA
+from attention.kernels.xformers import XFormers
+
+KernelName = Literal["auto", "xformers", "sdpa", "eager"]
+
+BACKENDS: dict[str, Backend] = {"xformers": XFormers(), "sdpa": SDPA(), "eager": Eager()}
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """A key of `BACKENDS`, and the reason for it."""
+
+    name: str
+    reason: str
+
+
+def choose_kernel(
+    name: str, device: torch.device, dtype: torch.dtype = torch.float32, head_dim: int = 64
+) -> KernelChoice:
+    """Resolve `auto`, or confirm that the named backend works here, for heads of this size."""
+    require(
+        name == "auto" or name in BACKENDS,
+        f"Unknown kernel {name!r}. Choose from: auto, {', '.join(BACKENDS)}.",
+    )
+    if name in ("sdpa", "eager"):
+        return KernelChoice(name, "asked for")
+    xformers = BACKENDS["xformers"]
+    obstacle = xformers.obstacle(device) or trial(xformers, device, dtype, head_dim)
+    if obstacle is None:
+        return KernelChoice("xformers", "it agreed with SDPA in a trial at start-up")
+    if name == "xformers":
+        raise ConfigError(f"The xformers kernel cannot run: {obstacle}. Use --model.kernel=auto or sdpa.")
+    return KernelChoice("sdpa", obstacle)
+
+
+def trial(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Compare outputs and gradients with SDPA's under each kind of mask. Returns the fault, if any."""
+    tolerance = 5e-3 if dtype == torch.float32 else 5e-2
+    with torch.inference_mode(False), torch.enable_grad():
+        generator = torch.Generator().manual_seed(0)
+        inputs = torch.randn(4, 2, 37, 2, head_dim, generator=generator).to(device, dtype)
+        positions = (torch.arange(37, device=device) % 23).expand(2, -1)
+        for mask in (Mask(), Mask(positions), Mask(positions, window=5)):
+            expected = _outputs_and_gradients(Kernel(BACKENDS["sdpa"], mask, head_dim**-0.5), inputs)
+            try:
+                found = _outputs_and_gradients(Kernel(backend, mask, head_dim**-0.5), inputs)
+            except Exception as error:  # A broken build can raise anything, and `auto` must survive it.
+                return f"its trial raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            difference = float((found - expected).abs().max() / expected.abs().max())
+            if not difference <= tolerance:
+                return f"its trial differed from SDPA by {difference:.2g}"
+    return None
+
+
+def _outputs_and_gradients(kernel: Kernel, inputs: Tensor) -> Tensor:
+    leaves = inputs[:3].clone().requires_grad_()
+    heads = kernel(*leaves.unbind())
+    (gradients,) = torch.autograd.grad(heads, leaves, inputs[3])
+    return torch.cat([heads.detach()[None], gradients]).float()

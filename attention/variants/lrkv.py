@@ -1,0 +1,119 @@
+"""Low-rank key-value attention (O'Neill, Clancy, Matskevichus and Reid, arXiv 2601.11471).
+
+For keys and for values, W_h = W_shared + U_h B_h^T. The cache holds x W_shared and each x U_h.
+
+RoPE does not commute with B_h, so rotating each factor would make logits depend on absolute position.
+Both forms here stay relative:
+    full:      RoPE(q) . RoPE(k_shared + r_h B_h^T)
+    factored:  RoPE(q) . RoPE(k_shared) + RoPE(q B_h) . RoPE(r_h)
+"""
+
+import warnings
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from attention.base import Attention
+from attention.cache import Memory
+from attention.errors import require
+from attention.kernels import Kernel
+from attention.norm import RMSNorm
+from attention.registry import register
+from attention.spec import LayerSpec
+from attention.tokens import Tokens
+
+
+@register("lrkv")
+class LowRankKeyValueAttention(Attention):
+    """One shared key and value head, with a low-rank correction for each query head.
+
+    Args:
+        rank: Rank of each correction; 0 gives MQA. By default about 3/8 of head_dim.
+        rope: `full` rebuilds the keys and rotates them. `factored` rotates the two terms of the logit
+            apart: a different model, whose keys need no rebuilding.
+        qk_norm: Apply RMSNorm to each head's queries and keys.
+    """
+
+    matrix_stacks = ("key_basis", "value_basis")
+
+    def __init__(
+        self,
+        spec: LayerSpec,
+        rank: int | None = None,
+        rope: Literal["full", "factored"] = "full",
+        qk_norm: bool = False,
+    ) -> None:
+        super().__init__(spec)
+        self.rank = max(3 * spec.head_dim // 16, 1) * 2 if rank is None else rank
+        self.factored = rope == "factored"
+        self.scale = spec.head_dim**-0.5
+        require(rope in ("full", "factored"), f"rope must be full or factored, not {rope!r}.")
+        require(self.rank >= 0, f"rank must not be negative, and is {rank}.")
+        require(not (self.factored and self.rank % 2), f"rope=factored needs an even rank, not {rank}.")
+        require(not (self.factored and qk_norm), "qk_norm needs whole keys: use rope=full, or drop qk_norm.")
+
+        self.to_query = nn.Linear(spec.width, spec.heads * spec.head_dim, bias=False)
+        self.query_norm = RMSNorm(spec.head_dim, spec.norm_eps) if qk_norm else nn.Identity()
+        self.key_norm = RMSNorm(spec.head_dim, spec.norm_eps) if qk_norm else nn.Identity()
+        self.key_basis = nn.Parameter(torch.zeros(spec.heads, spec.head_dim, self.rank))
+        self.value_basis = nn.Parameter(torch.zeros(spec.heads, spec.head_dim, self.rank))
+        if spec.owns_memory:
+            self.to_key = nn.Linear(spec.width, spec.head_dim, bias=False)
+            self.to_value = nn.Linear(spec.width, spec.head_dim, bias=False)
+            with warnings.catch_warnings(action="ignore"):  # torch warns of rank 0's empty matrices
+                self.to_key_residual = nn.Linear(spec.width, spec.heads * self.rank, bias=False)
+                self.to_value_residual = nn.Linear(spec.width, spec.heads * self.rank, bias=False)
+
+    def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
+        super().initialize(name, tensor, generator)
+        if name in self.matrix_stacks:
+            tensor.mul_(0.1)  # The correction starts at a tenth of the shared part's norm.
+
+    def query(self, x: Tensor, tokens: Tokens) -> Tensor:
+        query = self.query_norm(self.split_heads(self.to_query(x)))
+        if not self.factored:
+            return tokens.rotate(query)
+        reduced = torch.einsum("bthd,hdr->bthr", query, self.key_basis)
+        return torch.cat([tokens.rotate(query), tokens.rotate(reduced)], dim=-1)
+
+    def memory(self, x: Tensor, tokens: Tokens) -> Memory:
+        per_head = (self.spec.heads, self.rank)
+        key, key_residual = self.split_heads(self.to_key(x)), self.to_key_residual(x).unflatten(-1, per_head)
+        if self.factored:
+            key, key_residual = tokens.rotate(key), tokens.rotate(key_residual)
+        return {
+            "key": key,
+            "key_residual": key_residual,
+            "value": self.split_heads(self.to_value(x)),
+            "value_residual": self.to_value_residual(x).unflatten(-1, per_head),
+        }
+
+    def expand(self, memory: Memory, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        values = _multiply_out(memory["value"], memory["value_residual"], self.value_basis)
+        if not self.factored:
+            return self._whole_keys(memory, tokens), values
+        shared = memory["key"].expand(-1, -1, self.spec.heads, -1)
+        return torch.cat([shared, memory["key_residual"]], dim=-1), values
+
+    def decode(self, query: Tensor, memory: Memory, tokens: Tokens, kernel: Kernel) -> Tensor:
+        """Attend over the factors, and multiply out only the result: a V_shared + (a R_h) B_h^T."""
+        keys = (memory["key"], memory["key_residual"]) if self.factored else self._whole_keys(memory, tokens)
+        mixed = kernel(query, keys, (memory["value"], memory["value_residual"]))
+        shared, residual = mixed.split([self.spec.head_dim, self.rank], dim=-1)
+        return _multiply_out(shared, residual, self.value_basis)
+
+    def bilinear_forms(self) -> tuple[Tensor, Tensor] | None:
+        if not self.spec.owns_memory:
+            return None
+        residual = self.to_key_residual.weight.T.unflatten(-1, (self.spec.heads, self.rank))
+        keys = _multiply_out(self.split_heads(self.to_key.weight.T), residual, self.key_basis)
+        return self.split_heads(self.to_query.weight.T).transpose(0, 1), keys.transpose(0, 1)
+
+    def _whole_keys(self, memory: Memory, tokens: Tokens) -> Tensor:
+        keys = _multiply_out(memory["key"], memory["key_residual"], self.key_basis)
+        return tokens.rotate(self.key_norm(keys))
+
+
+def _multiply_out(shared: Tensor, residual: Tensor, basis: Tensor) -> Tensor:
+    return shared + torch.einsum("...hr,hdr->...hd", residual, basis)

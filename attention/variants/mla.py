@@ -1,0 +1,98 @@
+"""Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434).
+
+c = RMSNorm(W_down x)
+[k_content ; v] = W_up c
+k = [k_content ; RoPE(W_rope x)], with one rotary key for all heads
+"""
+
+import torch
+from torch import Tensor, nn
+
+from attention.base import Attention
+from attention.cache import Memory
+from attention.errors import require
+from attention.kernels import Kernel
+from attention.norm import RMSNorm
+from attention.registry import register
+from attention.spec import LayerSpec
+from attention.tokens import Tokens
+
+
+@register("mla")
+class MultiHeadLatentAttention(Attention):
+    """Keys and values rebuilt from one latent vector per token.
+
+    Args:
+        kv_rank: Size of the latent. By default a quarter of the width.
+        rope_dim: Size of the rotary key. By default half of head_dim.
+        q_rank: Pass the queries through a bottleneck of this size.
+    """
+
+    def __init__(
+        self,
+        spec: LayerSpec,
+        kv_rank: int | None = None,
+        rope_dim: int | None = None,
+        q_rank: int | None = None,
+    ) -> None:
+        super().__init__(spec)
+        self.kv_rank = max(spec.width // 4, 1) if kv_rank is None else kv_rank
+        self.rope_dim = max(spec.head_dim // 4, 1) * 2 if rope_dim is None else rope_dim
+        require(self.kv_rank > 0, f"kv_rank must be positive, not {kv_rank}.")
+        require(
+            self.rope_dim > 0 and self.rope_dim % 2 == 0,
+            f"rope_dim must be positive and even, not {rope_dim}.",
+        )
+        require(q_rank is None or q_rank > 0, f"q_rank must be positive or null, not {q_rank}.")
+
+        self.query_down = nn.Linear(spec.width, q_rank, bias=False) if q_rank else nn.Identity()
+        self.query_norm = RMSNorm(q_rank, spec.norm_eps) if q_rank else nn.Identity()
+        self.to_query = nn.Linear(
+            q_rank or spec.width, spec.heads * (spec.head_dim + self.rope_dim), bias=False
+        )
+        if spec.owns_memory:
+            self.down = nn.Linear(spec.width, self.kv_rank, bias=False)
+            self.latent_norm = RMSNorm(self.kv_rank, spec.norm_eps)
+            self.to_rotary_key = nn.Linear(spec.width, self.rope_dim, bias=False)
+        self.up = nn.Linear(self.kv_rank, spec.heads * 2 * spec.head_dim, bias=False)
+
+    def query(self, x: Tensor, tokens: Tokens) -> Tensor:
+        heads = self.to_query(self.query_norm(self.query_down(x))).unflatten(-1, (self.spec.heads, -1))
+        content, rotary = heads.split([self.spec.head_dim, self.rope_dim], dim=-1)
+        return torch.cat([content, tokens.rotate(rotary)], dim=-1)
+
+    def memory(self, x: Tensor, tokens: Tokens) -> Memory:
+        # One tensor, so that absorbed decoding reads its keys in place.
+        latent, rotary_key = self.latent_norm(self.down(x)), tokens.rotate(self.to_rotary_key(x))
+        return {"latent": torch.cat([latent.to(rotary_key.dtype), rotary_key], dim=-1)}
+
+    def expand(self, memory: Memory, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        latent, rotary_key = memory["latent"].split([self.kv_rank, self.rope_dim], dim=-1)
+        content, values = self.keys_and_values(self.up(latent))
+        return self.with_rotary_key(content, rotary_key), values
+
+    def decode(self, query: Tensor, memory: Memory, tokens: Tokens, kernel: Kernel) -> Tensor:
+        """Absorbed: W_up moves to the query and the result, and the latent is attended over as in MQA."""
+        up_key, up_value = self.keys_and_values(self.up.weight.T)
+        content, rotary = query.split([self.spec.head_dim, self.rope_dim], dim=-1)
+        absorbed = torch.cat([torch.einsum("bthd,rhd->bthr", content, up_key), rotary], dim=-1)
+        cached = memory["latent"][:, :, None]
+        mixed = kernel(absorbed, cached, cached)[..., : self.kv_rank]
+        return torch.einsum("bthr,rhd->bthd", mixed, up_value)
+
+    def bilinear_forms(self) -> tuple[Tensor, Tensor] | None:
+        if not self.spec.owns_memory:
+            return None
+        queries = self.to_query.weight.T
+        if isinstance(self.query_down, nn.Linear):
+            queries = self.query_down.weight.T @ queries
+        content = queries.unflatten(-1, (self.spec.heads, -1))[..., : self.spec.head_dim]
+        keys, _ = self.keys_and_values(self.down.weight.T @ self.up.weight.T)
+        return content.transpose(0, 1), keys.transpose(0, 1)
+
+    def keys_and_values(self, t: Tensor) -> tuple[Tensor, ...]:
+        """The output of W_up as two tensors `[..., H, head_dim]`."""
+        return t.unflatten(-1, (self.spec.heads, -1)).chunk(2, dim=-1)
+
+    def with_rotary_key(self, content: Tensor, rotary_key: Tensor) -> Tensor:
+        return torch.cat([content, rotary_key[:, :, None].expand(-1, -1, self.spec.heads, -1)], dim=-1)

@@ -1,0 +1,7 @@
+"""A Llama-style decoder around any attention, in plain torch."""
+
+from decoder.architecture import Architecture, LayerGroups, Shape
+from decoder.description import Description, describe
+from decoder.network import Decoder
+
+__all__ = ["Architecture", "Decoder", "Description", "LayerGroups", "Shape", "describe"]

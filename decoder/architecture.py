@@ -1,0 +1,148 @@
+"""Everything that determines a network, as plain settings."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from attention import LayerSpec, Recipe, Rotary, require
+
+MAX_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of the decoder.
+
+    Args:
+        layers: Number of blocks.
+        width: Size of the residual stream.
+        heads: Number of query heads.
+        head_dim: Size of one head. By default width / heads.
+        ffn_width: Hidden size of the feed-forward. By default 4 x width for gelu, and for swiglu
+            8/3 x width, rounded up to a multiple of 64.
+        ffn: The feed-forward: swiglu has three matrices, gelu two.
+        tie_embeddings: Use the embedding table as the output head.
+        rope_theta: Base of the rotary frequencies.
+        norm_eps: Epsilon of every norm.
+    """
+
+    layers: int = 4
+    width: int = 128
+    heads: int = 4
+    head_dim: int | None = None
+    ffn_width: int | None = None
+    ffn: Literal["swiglu", "gelu"] = "swiglu"
+    tie_embeddings: bool = True
+    rope_theta: float = 10_000.0
+    norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        for name in ("layers", "width", "heads", "head_dim", "ffn_width", "rope_theta", "norm_eps"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"model.shape.{name} must be positive, not {value}.")
+        require(self.layers <= MAX_LAYERS, f"model.shape.layers is at most {MAX_LAYERS}, not {self.layers}.")
+        require(self.ffn in ("swiglu", "gelu"), f"model.shape.ffn is swiglu or gelu, not {self.ffn!r}.")
+        require(
+            self.head_dim or self.width % self.heads == 0,
+            f"A width of {self.width} does not divide into {self.heads} heads. "
+            "Change one of them, or set --model.shape.head_dim.",
+        )
+
+    @property
+    def head_size(self) -> int:
+        """`head_dim`, or its default."""
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def ffn_size(self) -> int:
+        """`ffn_width`, or its default."""
+        return self.ffn_width or (4 * self.width if self.ffn == "gelu" else 64 * math.ceil(self.width / 24))
+
+
+@dataclass(frozen=True)
+class LayerGroups:
+    """What neighbouring layers share.
+
+    Args:
+        size: Layers in a group; the last may be short. 0 and 1 mean no sharing.
+        share: `weights` for one attention module, `cache` for the first layer's memory, or the name of a
+            submodule of the attention.
+    """
+
+    size: int = 0
+    share: str = "weights"
+
+    def __post_init__(self) -> None:
+        require(self.size >= 0, f"model.layer_groups.size must not be negative, and is {self.size}.")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A whole network.
+
+    Attributes:
+        window: Keys that a query sees, itself included: one value, or a pattern that repeats over the
+            layers. None is no limit.
+    """
+
+    attention: Recipe
+    vocab_size: int
+    shape: Shape = field(default_factory=Shape)
+    layer_groups: LayerGroups = field(default_factory=LayerGroups)
+    window: int | Sequence[int | None] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.vocab_size > 0, f"The vocabulary size must be positive, not {self.vocab_size}.")
+        if isinstance(self.window, Sequence):
+            require(
+                self.window and self.shape.layers % len(self.window) == 0,
+                f"model.window lists {len(self.window)} values, which do not repeat evenly over "
+                f"{self.shape.layers} layers.",
+            )
+        require(
+            all(window is None or window > 0 for window in self.windows),
+            f"model.window must be positive, or null for no limit, not {self.window}.",
+        )
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> "Architecture":
+        return cls(
+            Recipe.parse(settings["attention"]),
+            settings["vocab_size"],
+            Shape(**settings["shape"]),
+            LayerGroups(**settings["layer_groups"]),
+            settings["window"],
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"attention": self.attention.to_dict()}
+
+    @property
+    def windows(self) -> list[int | None]:
+        """The window of each layer."""
+        pattern = list(self.window) if isinstance(self.window, Sequence) else [self.window]
+        return pattern * (self.shape.layers // len(pattern))
+
+    @property
+    def groups(self) -> list[range]:
+        """The layers of each group. Without sharing, each layer is a group."""
+        size, layers = max(self.layer_groups.size, 1), self.shape.layers
+        return [range(first, min(first + size, layers)) for first in range(0, layers, size)]
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.shape.rope_theta)
+
+    def spec(self, layer: int) -> LayerSpec:
+        shape, groups = self.shape, self.layer_groups
+        return LayerSpec(
+            width=shape.width,
+            heads=shape.heads,
+            head_dim=shape.head_size,
+            layer=layer,
+            layers=shape.layers,
+            vocab_size=self.vocab_size,
+            owns_memory=groups.share != "cache" or layer % max(groups.size, 1) == 0,
+            norm_eps=shape.norm_eps,
+        )

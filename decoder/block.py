@@ -1,0 +1,37 @@
+"""One pre-norm block: attention, then a feed-forward."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from attention import Attention, Context, Memory, RMSNorm
+from decoder.architecture import Shape
+
+
+class FeedForward(nn.Module):
+    """SwiGLU (Shazeer, arXiv 2002.05202), or two matrices around a GELU."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate = nn.Linear(shape.width, shape.ffn_size, bias=False) if shape.ffn == "swiglu" else None
+        self.up = nn.Linear(shape.width, shape.ffn_size, bias=False)
+        self.down = nn.Linear(shape.ffn_size, shape.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            return self.down(functional.gelu(self.up(x)))
+        return self.down(functional.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape, attention: Attention) -> None:
+        super().__init__()
+        self.attention_norm = RMSNorm(shape.width, shape.norm_eps)
+        self.attention = attention
+        self.ffn_norm = RMSNorm(shape.width, shape.norm_eps)
+        self.ffn = FeedForward(shape)
+
+    def forward(self, x: Tensor, context: Context, memory: Memory | None) -> tuple[Tensor, Memory]:
+        """`[B, T, width]` to the same, and the memory that was attended over."""
+        attended, used = self.attention(self.attention_norm(x), context, memory)
+        x = x + attended
+        return x + self.ffn(self.ffn_norm(x)), used

@@ -1,0 +1,93 @@
+"""A network's parameters, cache and FLOPs, counted on its real modules without allocating them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from attention import Mask, require
+from attention.kernels import Backend, Parts
+from decoder.architecture import Architecture
+from decoder.network import Decoder
+
+
+@dataclass(frozen=True)
+class Description:
+    """The size of a network.
+
+    Attributes:
+        params_total: Parameters, shared ones once.
+        params_non_embedding: Those outside lookup tables.
+        params_lookup: Those of every embedding table and the output head.
+        cache_values_per_token: Over all layers, without ids and positions.
+        flops_per_token: Of training: three times the matrix products of a forward pass, with attention
+            over the whole context or window. Causal and document masks earn no discount.
+    """
+
+    params_total: int
+    params_non_embedding: int
+    params_lookup: int
+    cache_values_per_token: int
+    flops_per_token: int
+
+
+def describe(architecture: Architecture, context: int) -> Description:
+    """Measure an architecture. This also raises the `ConfigError` of any setting that cannot work."""
+    try:
+        return _describe(architecture, context, torch.device("meta"))
+    except (RuntimeError, NotImplementedError) as error:
+        if "meta" not in str(error).lower():
+            raise
+    # An attention that reads its tensors' values has to be built for real.
+    return _describe(architecture, context, torch.device("cpu"))
+
+
+def _describe(architecture: Architecture, context: int, device: torch.device) -> Description:
+    with device:
+        decoder = Decoder(architecture)
+    decoder.backend = attention = _CountingBackend()
+    ids = torch.zeros(1, context, dtype=torch.long, device=device)
+    cache = decoder.new_cache(context)
+    with torch.no_grad(), FlopCounterMode(display=False) as products:
+        decoder(ids, cache=cache)
+    flops = 3 * (products.get_total_flops() + attention.flops) // context
+    if architecture.layer_groups.share == "cache":
+        _refuse_unused_parameters(decoder, ids[:, :2])
+
+    total = sum(parameter.numel() for parameter in decoder.parameters())
+    tables = {module.weight for module in decoder.modules() if isinstance(module, nn.Embedding)}
+    lookup = sum(table.numel() for table in tables)
+    cached = sum(stored[0, 0].numel() for slot in cache.slots for stored in slot.storage.values())
+    return Description(total, total - lookup, lookup, cached, flops)
+
+
+def _refuse_unused_parameters(decoder: Decoder, ids: Tensor) -> None:
+    with torch.enable_grad():
+        decoder.hidden(ids).sum().backward()
+    for block in decoder.blocks:
+        unused = [
+            name for name, p in block.attention.named_parameters() if p.requires_grad and p.grad is None
+        ]
+        require(
+            block.attention.spec.owns_memory or not unused,
+            f"The attention {decoder.architecture.attention.name} cannot share a cache: a layer that does not "
+            f"own its memory still builds {', '.join(unused)}. Build those only if spec.owns_memory, "
+            "or share weights instead.",
+        )
+
+
+class _CountingBackend(Backend):
+    """Counts attention's two matrix products without doing them."""
+
+    def __init__(self) -> None:
+        self.flops = 0
+
+    def __call__(self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float) -> Tensor:
+        retained, value_size = keys[0].shape[1], sum(part.shape[-1] for part in values)
+        visible = min(retained, mask.window or retained)
+        self.flops += 2 * query.shape[:3].numel() * visible * (query.shape[-1] + value_size)
+        # The result depends on every input, so that gradients show which parameters are in use.
+        return (
+            torch.stack([t.sum() for t in (query, *keys, *values)]).sum().repeat(*query.shape[:3], value_size)
+        )

@@ -1,0 +1,80 @@
+"""Cross-entropy over a few rows of logits at a time, so that all of them never exist at once."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+
+def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The loss of logits `hidden @ weight.T`, summed over the targets that are not negative.
+
+    Args:
+        hidden: `[N, width]`.
+        weight: `[vocabulary, width]`.
+        targets: `[N]`.
+    """
+    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+        return cast(Tensor, _ChunkedCrossEntropy.apply(hidden, weight, targets))
+    return token_cross_entropy(hidden, weight, targets).sum()
+
+
+@torch.no_grad()
+def token_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The loss of each target, `[N]`, without gradients. It is 0 where the target is negative."""
+    hidden, weight = _autocast(hidden, weight)
+    return torch.cat([_losses(scores, targets[rows]) for rows, scores in _log_probabilities(hidden, weight)])
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are at hand, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        hidden_gradient, weight_gradient = (
+            torch.empty_like(hidden),
+            torch.zeros_like(weight, dtype=_exact(weight)),
+        )
+        hidden, weight = _autocast(hidden, weight)
+        scored = (targets >= 0)[:, None]
+        total = weight_gradient.new_zeros(())
+        for rows, scores in _log_probabilities(hidden, weight):
+            total += _losses(scores, targets[rows]).sum()
+            # d loss / d logits = softmax - one-hot. Unscored rows are zeroed on the narrow side.
+            error = scores.exp_().scatter_add_(1, targets[rows, None].clamp(min=0), -scored[rows].to(scores))
+            error = error.to(hidden.dtype)
+            hidden_gradient[rows] = (error @ weight) * scored[rows]
+            if weight_gradient.dtype == error.dtype:
+                weight_gradient.addmm_(error.T, hidden[rows] * scored[rows])
+            else:
+                weight_gradient += error.T @ (hidden[rows] * scored[rows])
+        context.save_for_backward(hidden_gradient, weight_gradient)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden_gradient, weight_gradient = context.saved_tensors
+        return hidden_gradient * gradient, weight_gradient * gradient, None
+
+
+def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    # A CPU is fastest on chunks that fit its cache; a GPU needs large ones to hide its launches.
+    size = max((2**21 if hidden.is_cpu else 2**27) // len(weight), 128)
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        yield rows, (hidden[rows] @ weight.T).log_softmax(dim=-1, dtype=_exact(weight))
+
+
+def _losses(log_probabilities: Tensor, targets: Tensor) -> Tensor:
+    return torch.where(targets >= 0, -log_probabilities.gather(1, targets.clamp(min=0)[:, None])[:, 0], 0.0)
+
+
+def _exact(t: Tensor) -> torch.dtype:
+    return torch.promote_types(t.dtype, torch.float32)
+
+
+def _autocast(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    return hidden.to(dtype), weight.to(dtype)

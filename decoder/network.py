@@ -1,0 +1,115 @@
+"""The decoder: embeddings, blocks and the output head."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from attention import Cache, Context, Kernel, Mask, Memory, RMSNorm, Tokens
+from attention.kernels import BACKENDS, Backend
+from decoder.architecture import Architecture
+from decoder.block import Block
+from decoder.construction import build_group, initialize, seeded
+from decoder.loss import summed_cross_entropy
+
+
+class Decoder(nn.Module):
+    """A causal language model.
+
+    Args:
+        architecture: What to build.
+        seed: Determines the first weights.
+        place: Called on each layer group as soon as it is built, so that it can be sharded before the
+            next one takes memory.
+
+    Attributes:
+        backend: Computes attention.
+        activation_checkpointing: Compute each block again in the backward pass, to save memory.
+    """
+
+    def __init__(
+        self, architecture: Architecture, seed: int = 0, place: Callable[[list[Block]], object] | None = None
+    ) -> None:
+        super().__init__()
+        shape = architecture.shape
+        self.architecture = architecture
+        self.backend: Backend = BACKENDS["sdpa"]
+        self.activation_checkpointing = False
+
+        with seeded(seed, "tables"):
+            self.embedding = nn.Embedding(architecture.vocab_size, shape.width)
+            self.norm = RMSNorm(shape.width, shape.norm_eps)
+            self.head = None if shape.tie_embeddings else nn.Embedding(architecture.vocab_size, shape.width)
+        initialize(self, "", seed, shape.layers)
+
+        self.blocks = cast(list[Block], nn.ModuleList())
+        for layers in architecture.groups:
+            group = build_group(architecture, layers, seed)
+            if place is not None:
+                place(group)
+            self.blocks.extend(group)
+
+    @property
+    def head_weight(self) -> Tensor:
+        """`[vocabulary, width]`."""
+        return (self.embedding if self.head is None else self.head).weight
+
+    def forward(self, ids: Tensor, positions: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        """Logits `[B, T, vocabulary]`. The arguments are those of `hidden`."""
+        return self.hidden(ids, positions, cache) @ self.head_weight.T
+
+    def loss(self, ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The cross-entropy in nats, summed over the targets that are not negative."""
+        hidden = self.hidden(ids, positions)
+        return summed_cross_entropy(hidden.flatten(0, 1), self.head_weight, targets.flatten())
+
+    def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        """The normalised final states, `[B, T, width]`.
+
+        Args:
+            ids: `[B, T]`.
+            positions: `[B, T]`, on any device. A 0 opens a document, which sees nothing before it.
+                By default each row is one document, or continues the one in the cache.
+            cache: Holds the earlier tokens, and takes in these.
+        """
+        x = self.embedding(ids)
+        memory: Memory | None = None
+        for block, context in zip(self.blocks, self._contexts(ids, positions, cache), strict=True):
+            if block.attention.spec.owns_memory:
+                memory = None
+            if self.activation_checkpointing and torch.is_grad_enabled():
+                x, memory = checkpoint(block, x, context, memory, use_reentrant=False)
+            else:
+                x, memory = block(x, context, memory)
+        return self.norm(x)
+
+    def new_cache(self, capacity: int) -> Cache:
+        """An empty cache for sequences of up to `capacity` tokens."""
+        kept = self.architecture.windows
+        if self.architecture.layer_groups.share == "cache":
+            for layers in self.architecture.groups:
+                kept[layers[0]] = max(kept[layer] or capacity for layer in layers)
+        return Cache(capacity, kept)
+
+    def _contexts(self, ids: Tensor, positions: Tensor | None, cache: Cache | None) -> list[Context]:
+        has_boundaries = positions is not None
+        host_positions = positions if positions is not None and positions.is_cpu else None
+        if positions is None:
+            start = 0 if cache is None else cache.next_position()
+            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids) + start
+        tokens = history = Tokens(ids, positions.to(ids.device, non_blocking=True), self.architecture.rotary)
+        if cache is not None:
+            history = cache.advance(tokens)
+            has_boundaries = cache.has_boundaries = cache.has_boundaries or has_boundaries
+
+        windows = self.architecture.windows
+        # Layers with one window share one mask, so that it is translated once.
+        masks = {
+            w: Mask(tokens.positions if has_boundaries else None, w, host_positions) for w in set(windows)
+        }
+        return [
+            Context(tokens, history, Kernel(self.backend, masks[window]), cache and cache.slots[layer])
+            for layer, window in enumerate(windows)
+        ]
