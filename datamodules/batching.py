@@ -1,0 +1,140 @@
+"""Batches of any map-style dataset that do not depend on devices, accumulation, workers or a resume.
+
+The loaders are plain iterables, not `DataLoader`s, so Lightning adds no distributed sampler to them.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar, cast
+
+import torch
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, Dataset
+
+from datamodules.errors import DataError
+
+Item = TypeVar("Item")
+Collated = TypeVar("Collated", covariant=True)
+
+FEISTEL_ROUNDS = 8
+
+
+class Batchable(Protocol[Item, Collated]):
+    """A map-style dataset with its collate function."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Item: ...
+
+    def collate(self, items: Sequence[Item], /) -> Collated:
+        """Given no items, returns a batch that scores nothing."""
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """Entry `index` of the permutation of `range(size)` that `key` picks, without storing the others.
+
+    A Feistel network permutes the next power of four, and is applied again until the result is in range.
+    """
+    half = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(FEISTEL_ROUNDS):
+            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise) & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+def drawn(draw: int, size: int, seed: int) -> int:
+    """The item at place `draw` of an endless run of epochs, each shuffled anew."""
+    epoch, index = divmod(draw, size)
+    return shuffled(index, size, f"{seed} {epoch}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the sequences of one optimizer step are dealt out."""
+
+    batch_size: int
+    rank: int = 0
+    ranks: int = 1
+    accumulation: int = 1
+
+    def __post_init__(self) -> None:
+        parts = self.ranks * self.accumulation
+        if self.batch_size % parts:
+            raise DataError(
+                f"--data.batch_size={self.batch_size} counts the sequences of a step over all devices, so it "
+                f"must be a multiple of {parts} ({self.ranks} devices x {self.accumulation} accumulated "
+                "batches). Change it, --trainer.devices or --trainer.accumulate_grad_batches."
+            )
+
+    @classmethod
+    def of(cls, trainer: Trainer | None, batch_size: int) -> "Layout":
+        if trainer is None:
+            return cls(batch_size)
+        return cls(batch_size, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches)
+
+    @property
+    def micro_batch(self) -> int:
+        return self.batch_size // (self.ranks * self.accumulation)
+
+    def places(self, turn: int) -> range:
+        """This rank's share of the common order in its micro-batch number `turn`."""
+        first = (turn * self.ranks + self.rank) * self.micro_batch
+        return range(first, first + self.micro_batch)
+
+
+@dataclass(frozen=True)
+class TrainingLoader(Generic[Item, Collated]):
+    """Endless micro-batches. Step s holds draws `s * batch_size` onwards, whatever the layout."""
+
+    data: Batchable[Item, Collated]
+    layout: Layout
+    seed: int
+    trainer: Trainer | None = None
+    workers: int = 0
+
+    def __iter__(self) -> Iterator[Collated]:
+        # Read only now: Lightning restores the step after `setup`.
+        step = self.trainer.global_step if self.trainer else 0
+        size = len(self.data)
+        batches = (
+            [drawn(place, size, self.seed) for place in self.layout.places(turn)]
+            for turn in itertools.count(step * self.layout.accumulation)
+        )
+        return _load(self.data, batches, self.workers)
+
+
+@dataclass(frozen=True)
+class EvaluationLoader(Generic[Item, Collated]):
+    """Every item once, in order. A rank that runs out gets empty batches, as FSDP needs all ranks in step."""
+
+    data: Batchable[Item, Collated]
+    layout: Layout
+    workers: int = 0
+
+    def __len__(self) -> int:
+        return -(-len(self.data) // (self.layout.micro_batch * self.layout.ranks))
+
+    def __iter__(self) -> Iterator[Collated]:
+        size = len(self.data)
+        batches = ([place for place in self.layout.places(turn) if place < size] for turn in range(len(self)))
+        return _load(self.data, batches, self.workers)
+
+
+def _load(data: Batchable[Item, Collated], batches: Iterable[list[int]], workers: int) -> Iterator[Collated]:
+    loader = DataLoader(
+        cast(Dataset[Item], data),
+        batch_sampler=batches,
+        collate_fn=data.collate,
+        num_workers=workers,
+        pin_memory=torch.cuda.is_initialized(),
+        # Without its own generator, a DataLoader draws a seed from the global one.
+        generator=torch.Generator(),
+    )
+    return iter(loader)

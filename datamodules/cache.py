@@ -1,0 +1,121 @@
+"""A folder of finished results, keyed by what they were made from and shared between processes."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from datamodules.errors import DataError, first_line
+from datamodules.progress import Progress, say
+
+# Raise this whenever the same settings would give other tokens, or the files change their layout.
+FORMAT = 1
+# File times are coarse, so a file changed this recently could change again under the same time stamp.
+SETTLED_NANOSECONDS = 3 * 10**9
+
+
+def digest(value: object) -> str:
+    """A short name for plain data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def default_folder() -> Path:
+    if folder := os.environ.get("ATTNLAB_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "attnlab"
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    def entry(
+        self,
+        kind: str,
+        key: object,
+        build: Callable[[Path], None],
+        intact: Callable[[Path], bool] = Path.exists,
+    ) -> Path:
+        """The folder for `key`, which `build` fills if need be. It appears complete or not at all."""
+        folder = self.root / kind / digest([FORMAT, key])
+        if intact(folder):
+            return folder
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with _lock(folder.with_suffix(".lock")):
+                if not intact(folder):
+                    _build_atomically(folder, build)
+        except OSError as error:
+            raise DataError(
+                f"Cannot write to the cache in {self.root}: {first_line(error)}. "
+                "Choose another folder with --data.cache_dir."
+            ) from error
+        return folder
+
+    def content_digest(self, paths: Sequence[Path]) -> str:
+        """Identifies the bytes of the files, and reads them only when the file system reports a change."""
+        stats = [path.stat() for path in paths]
+
+        def read() -> str:
+            digests = []
+            with Progress("Checking files", sum(stat.st_size for stat in stats)) as progress:
+                for path, stat in zip(paths, stats, strict=True):
+                    try:
+                        digests.append(file_digest(path))
+                    except OSError as error:
+                        raise DataError(f"Cannot read {path}: {error.strerror}. Check it.") from error
+                    progress.advance(stat.st_size)
+            return digest(digests)
+
+        def remember(folder: Path) -> None:
+            (folder / "digest").write_text(read())
+
+        if time.time_ns() - max(stat.st_ctime_ns for stat in stats) < SETTLED_NANOSECONDS:
+            return read()
+        # ctime moves even when a copy restores the old mtime.
+        stamps = [
+            (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            for path, stat in zip(paths, stats, strict=True)
+        ]
+        try:
+            folder = self.entry("digests", stamps, remember, lambda folder: (folder / "digest").exists())
+        except DataError:  # A read-only cache can still serve its tokens.
+            return read()
+        return (folder / "digest").read_text()
+
+
+def _lock(path: Path) -> FileLock:
+    lock = FileLock(path)
+    try:
+        with lock.acquire(timeout=2):
+            pass
+    except Timeout:
+        say(f"Waiting for another process that is preparing the same data ({path})")
+    return lock
+
+
+def _build_atomically(folder: Path, build: Callable[[Path], None]) -> None:
+    # The caller holds the lock, so whatever lies here was left by a process that died.
+    staging = folder.with_suffix(".partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    try:
+        build(staging)
+        for path in staging.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        shutil.rmtree(folder, ignore_errors=True)
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

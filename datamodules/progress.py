@@ -1,0 +1,42 @@
+"""Progress on stderr in whole lines, which read the same in a terminal and in a log file."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Self
+
+FIRST_REPORT_SECONDS = 2.0
+LONGEST_SILENCE_SECONDS = 60.0
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Reports ever more rarely, and not at all on quick work."""
+
+    def __init__(self, task: str, total: int | None, unit: str = "MB") -> None:
+        self.task, self.total, self.unit = task, total, unit
+        self.done = 0
+        self.start = time.monotonic()
+        self.due = FIRST_REPORT_SECONDS
+
+    def advance(self, amount: int) -> None:
+        self.done += amount
+        elapsed = time.monotonic() - self.start
+        if elapsed < self.due:
+            return
+        self.due = elapsed + min(elapsed, LONGEST_SILENCE_SECONDS)
+        if self.total and 0 < self.done <= self.total:
+            left = timedelta(seconds=round(elapsed * (self.total / self.done - 1)))
+            say(f"{self.task}: {self.done / 1e6:,.1f} of {self.total / 1e6:,.1f} {self.unit}, {left} left")
+        else:
+            say(f"{self.task}: {self.done / 1e6:,.1f} {self.unit}, {self.done / 1e6 / elapsed:.1f} a second")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None and self.due > FIRST_REPORT_SECONDS:
+            say(f"{self.task}: done in {timedelta(seconds=round(time.monotonic() - self.start))}")
