@@ -14,7 +14,7 @@ from datamodules.errors import DataError
 from datamodules.packing import Batch, PackedRows, Row
 from datamodules.preparing import Prepared, Recipe
 from datamodules.progress import say
-from datamodules.sources import HubDataset, Reading, Source, find_source, standard_library
+from datamodules.sources import Reading, Source, find_source, standard_library
 from datamodules.tokenizer import Tokenizer, check_trainable
 
 DEFAULT_VOCABULARY = 2048
@@ -46,8 +46,8 @@ class Corpus(LightningDataModule):
         revision: The commit or tag of a hub data set.
         token_limit: Keep only this many training tokens, from the start of the source.
         holdout: The share of the source to hold out when no validation text is named.
-        validation_bytes: A bound on the validation text. By default 2 MB are held out at most, and
-            named validation text is used whole.
+        validation_bytes: Use only this much of the validation text (default: all of it), or hold out
+            about this much at most (default: 2 MB).
         seed: Orders the batches, and nothing else. By default, the seed of `seed_everything`.
         num_workers: Processes that load batches. The batches do not depend on it.
         cache_dir: Where tokens are kept. By default $ATTNLAB_CACHE, else ~/.cache/attnlab.
@@ -123,7 +123,8 @@ class Corpus(LightningDataModule):
 
     def prepare_data(self) -> None:
         """Fills the cache. Any number of processes may call this at once."""
-        self.setup(self.trainer.state.fn or "fit" if self.trainer else "fit")
+        stage = self.trainer.state.fn if self.trainer else None
+        self.setup(stage or "fit")
 
     def setup(self, stage: str = "fit") -> None:
         """Opens the cache, and fills it first if need be."""
@@ -209,7 +210,7 @@ class Corpus(LightningDataModule):
         if self.validation or self.validation_split is None:
             return self._find(self.validation, "validation", self.validation_split or "validation")
         sources = self._find(self.source, "source", self.validation_split)
-        return [source for source in sources if isinstance(source, HubDataset)]
+        return [source for source in sources if source.streamed]
 
     def _find(self, names: list[str], flag: str, split: str) -> list[Source]:
         return [
@@ -219,7 +220,7 @@ class Corpus(LightningDataModule):
 
     def _check_hub_settings(self, sources: list[Source]) -> None:
         """Ignoring `split` would train on a local folder's test files while the config says otherwise."""
-        if any(isinstance(source, HubDataset) for source in sources):
+        if any(source.streamed for source in sources):
             return
         defaults = {"subset": None, "split": "train", "validation_split": None, "revision": None}
         for name, default in defaults.items():

@@ -10,14 +10,15 @@ from datamodules.cache import Cache, digest
 from datamodules.documents import Piece
 from datamodules.errors import DataError
 from datamodules.progress import Progress, say
-from datamodules.sources import Source
+from datamodules.sources import HubDataset, Source
 from datamodules.splitting import Split
 from datamodules.token_files import Header, TokenStream, is_intact, write_tokens
 from datamodules.tokenizer import Tokenizer
 from datamodules.tokenizing import Encoded, encode
 
 SAMPLE_BYTES_PER_TOKEN = 1000
-SAMPLE_BYTES = range(4_000_000, 64_000_000)
+SMALLEST_SAMPLE_BYTES = 4_000_000
+LARGEST_SAMPLE_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,13 @@ class Recipe:
 
     @cached_property
     def _split(self) -> Split:
+        for source in (*self.sources, *self.validation):
+            if isinstance(source, HubDataset):
+                source.check_exists()
         wanted = SAMPLE_BYTES_PER_TOKEN * self.vocab_size
-        sample = min(max(wanted, SAMPLE_BYTES.start), SAMPLE_BYTES.stop) if self.tokenizer is None else 0
+        sample = (
+            min(max(wanted, SMALLEST_SAMPLE_BYTES), LARGEST_SAMPLE_BYTES) if self.tokenizer is None else 0
+        )
         return Split(self.sources, self.validation, self.holdout, self.validation_bytes, sample)
 
     def _trained_tokenizer(self) -> Tokenizer:
@@ -83,11 +89,13 @@ class Recipe:
 
     def _write(self, folder: Path, tokenizer: Tokenizer) -> None:
         split = self._split
-        _tokenize(folder / "validation", split.validation(), tokenizer, split.validation_bytes)
+        if not _tokenize(folder / "validation", split.validation(), tokenizer, split.validation_size).bytes:
+            raise DataError("The validation text is blank. Raise --data.validation_bytes.")
         counts = {}
         if self.sources:
             pieces, overlap = split.training()
-            header = _tokenize(folder / "train", pieces, tokenizer, split.source_bytes, self.token_limit)
+            size = None if any(source.streamed for source in self.sources) else split.source_size
+            header = _tokenize(folder / "train", pieces, tokenizer, size, self.token_limit)
             if not header.tokens:
                 raise DataError(
                     "No training text is left once the validation text is taken out: the source is tiny, "

@@ -5,6 +5,7 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from datamodules.cache import Cache
 from datamodules.decoding import read_lines
@@ -15,6 +16,8 @@ from datamodules.tables import as_text, find_column, is_table, read_column
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 HUB_TIMEOUT_SECONDS = 10
+# How much of a hub stream the held-out part and the tokenizer's sample are drawn from.
+STREAM_HEAD_BYTES = 64_000_000
 STANDARD_LIBRARY_BYTES = 3_000_000
 
 
@@ -32,6 +35,10 @@ class Files:
     name: str
     paths: tuple[Path, ...]
     reading: Reading
+    streamed: ClassVar[bool] = False
+
+    def survey_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
 
     def identity(self, cache: Cache) -> object:
         formats = [format_suffix(path) if is_table(path) else "text" for path in self.paths]
@@ -53,6 +60,10 @@ class HubDataset:
     split: str
     revision: str | None
     reading: Reading
+    streamed: ClassVar[bool] = True
+
+    def survey_bytes(self) -> int:
+        return STREAM_HEAD_BYTES
 
     def identity(self, cache: Cache) -> object:
         # By name, not content, so that a prepared cache is found without the network.
@@ -65,7 +76,6 @@ class HubDataset:
         return from_rows(as_text(self._cells(), self.name, self.reading.column), rule)
 
     def _cells(self) -> Iterator[object]:
-        self._check_exists()
         import datasets
 
         try:
@@ -84,7 +94,7 @@ class HubDataset:
                 "Check --data.subset, --data.split and the connection."
             ) from error
 
-    def _check_exists(self) -> None:
+    def check_exists(self) -> None:
         """One request with a short time-out: `datasets` takes long to import and retries for longer."""
         import huggingface_hub
 

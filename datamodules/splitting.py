@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 
 from datamodules.documents import Piece, first_bytes, recut
 from datamodules.progress import Progress
-from datamodules.sources import HubDataset, Source, read_sources
+from datamodules.sources import Source, read_sources
 
 # A passage is a document, or a part of a long one that ends with a line where it can.
 PASSAGE_CHARACTERS = 2**16
+SHORTEST_PASSAGE = 256
+FEWEST_PASSAGES = 8
 PASSAGE_SEAMS = [re.compile(seam) for seam in (r"\n\s*\n", r"\n", r"\s")]
 # Shorter matches are the language itself: headings, greetings, `return None`.
 SHARED_CHARACTERS = 50
 HOLDOUT_BYTES = 2_000_000
-# How much of a hub stream the held-out part and the tokenizer's sample are drawn from.
-STREAM_HEAD_BYTES = 64_000_000
 
 
 def passages(pieces: Iterable[Piece], size: int = PASSAGE_CHARACTERS) -> Iterator[Piece]:
@@ -130,34 +130,25 @@ class Split:
         sample_bytes: int,
     ) -> None:
         self._sources, self._validation, self._validation_bytes = sources, validation, validation_bytes
-        self._passage_size = PASSAGE_CHARACTERS if validation else self._choose_passage_size(share)
         self._sample = Sample(sample_bytes, b"tokenizer")
-        held_out = Sample(validation_bytes or HOLDOUT_BYTES, b"validation")
-
-        size = 0
-        with Progress("Reading", self._expected_bytes()) as progress:
-            for text, _ in self._surveyed(self._passage_size):
-                self._sample.offer(text)
-                if not validation:
-                    held_out.offer(text)
-                size += len(text.encode())
-                progress.advance(len(text.encode()))
-        held_out.shrink(min(held_out.budget, round(share * size)))
-        self._held_out = held_out.texts()
-        self.source_bytes = None if any(isinstance(source, HubDataset) for source in sources) else size
-
         self._known = Overlap()
-        size = 0
-        for text, _ in self.validation():
-            # Memory stays bounded: of a large validation set, lines are compared for the start only.
-            self._known.learn(text, by_line=not validation or size < HOLDOUT_BYTES)
-            size += len(text.encode())
-        self.validation_bytes = size
+        self._passage_size = PASSAGE_CHARACTERS
+        if validation:
+            # First, so that a mistake in it is found before the long read.
+            self.validation_size = self._learn_validation()
+            self.source_size = self._survey([self._sample])
+        else:
+            limit = validation_bytes or HOLDOUT_BYTES
+            self._passage_size = self._choose_passage_size(share, limit)
+            self._held_out = Sample(limit, b"validation")
+            self.source_size = self._survey([self._sample, self._held_out])
+            self._held_out.shrink(min(limit, round(share * self.source_size)))
+            self.validation_size = self._learn_validation()
 
     def validation(self) -> Iterator[Piece]:
         if self._validation:
             return passages(first_bytes(read_sources(self._validation), self._validation_bytes))
-        return (Piece(text, opens=True) for text in self._held_out)
+        return (Piece(text, opens=True) for text in self._held_out.texts())
 
     def training(self) -> tuple[Iterator[Piece], Overlap]:
         """The training text, and the counts of what it shared with validation, final once it is read."""
@@ -172,27 +163,38 @@ class Split:
         # Whoever brings a validation set has chosen the split: their documents are not edited.
         return overlap.remove(pieces, by_line=not self._validation), overlap
 
-    def _surveyed(self, passage_size: int) -> Iterator[Piece]:
+    def _learn_validation(self) -> int:
+        size = 0
+        for text, _ in self.validation():
+            # Memory stays bounded: of a large validation set, lines are compared for the start only.
+            self._known.learn(text, by_line=not self._validation or size < HOLDOUT_BYTES)
+            size += len(text.encode())
+        return size
+
+    def _survey(self, samples: Sequence[Sample]) -> int:
+        with Progress("Reading", sum(source.survey_bytes() for source in self._sources)) as progress:
+            for text, _ in self._surveyed():
+                for sample in samples:
+                    sample.offer(text)
+                progress.advance(len(text.encode()))
+        return progress.done
+
+    def _surveyed(self) -> Iterator[Piece]:
         for source in self._sources:
-            pieces = passages(read_sources([source]), passage_size)
-            yield from first_bytes(pieces, STREAM_HEAD_BYTES) if isinstance(source, HubDataset) else pieces
+            size = 0
+            for piece in passages(read_sources([source]), self._passage_size):
+                yield piece
+                size += len(piece.text.encode())
+                if source.streamed and size >= source.survey_bytes():
+                    break
 
-    def _expected_bytes(self) -> int:
-        return sum(
-            STREAM_HEAD_BYTES
-            if isinstance(source, HubDataset)
-            else sum(path.stat().st_size for path in source.paths)
-            for source in self._sources
-        )
-
-    def _choose_passage_size(self, share: float) -> int:
+    def _choose_passage_size(self, share: float, limit: int) -> int:
         """Many documents are held out whole. A few are cut finely enough to draw from all over them."""
         size = documents = 0
-        for text, opens in self._surveyed(PASSAGE_CHARACTERS):
+        for text, opens in self._surveyed():
             size += len(text)
             documents += opens
-            if size * share >= 8 * PASSAGE_CHARACTERS:
+            if size * share >= FEWEST_PASSAGES * PASSAGE_CHARACTERS:
                 break
-        budget = min(size * share, self._validation_bytes or HOLDOUT_BYTES)
-        parts = 1 if documents * share >= 1 else 8
-        return min(max(int(budget / parts), 256), PASSAGE_CHARACTERS)
+        parts = 1 if documents * share >= 1 else FEWEST_PASSAGES
+        return min(max(int(min(size * share, limit) / parts), SHORTEST_PASSAGE), PASSAGE_CHARACTERS)

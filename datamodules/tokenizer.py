@@ -81,7 +81,7 @@ class Tokenizer:
             show_progress=False,
         )
         backend.train_from_iterator(texts, trainer)
-        return cls(backend, eos_id=backend.token_to_id(END_OF_TEXT))
+        return cls(backend, eos_id=backend.get_vocab()[END_OF_TEXT])
 
     def encode(self, text: str) -> list[int]:
         """Adds no special token, but reads those that the text spells out, as a chat template does."""
