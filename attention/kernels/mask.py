@@ -48,7 +48,7 @@ class Mask:
         positions = self.positions if self.host_positions is None else self.host_positions
         if positions is None:
             return [length] * rows
-        opens = positions.cpu() == 0
+        opens = positions.cpu().expand(rows, length) == 0
         opens[:, 0] = True
         starts = opens.flatten().nonzero()[:, 0]
         return starts.diff(append=torch.tensor([rows * length])).tolist()

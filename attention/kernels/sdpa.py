@@ -1,5 +1,6 @@
 """torch's `scaled_dot_product_attention`."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -20,15 +21,15 @@ class SDPA(Fused):
     def biased(
         self, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
     ) -> Tensor:
-        if query.is_cuda:
-            # CUDA's memory-efficient kernel takes a bias but no grouped heads.
-            keys, values = repeat_heads(keys, query.shape[2]), repeat_heads(values, query.shape[2])
         return _attend(query, keys, values, bias, scale, causal=False)
 
 
 def _attend(
     query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float, causal: bool
 ) -> Tensor:
+    # On CUDA, a bias or fp32 needs the memory-efficient kernel, which takes no grouped heads.
+    if query.is_cuda and (bias is not None or query.dtype == torch.float32):
+        keys, values = repeat_heads(keys, query.shape[2]), repeat_heads(values, query.shape[2])
     return functional.scaled_dot_product_attention(
         query.transpose(1, 2),
         keys.transpose(1, 2),

@@ -50,8 +50,9 @@ def trial(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: 
     tolerance = 5e-3 if dtype == torch.float32 else 5e-2
     with torch.inference_mode(False), torch.enable_grad():
         generator = torch.Generator().manual_seed(0)
-        inputs = torch.randn(4, 2, 37, 2, head_dim, generator=generator).to(device, dtype)
-        positions = (torch.arange(37, device=device) % 23).expand(2, -1)
+        # A document spans several of a kernel's tiles, which hold up to 128 tokens, and ends inside one.
+        inputs = torch.randn(4, 2, 301, 2, head_dim, generator=generator).to(device, dtype)
+        positions = (torch.arange(301, device=device) % 263).expand(2, -1)
         for mask in (Mask(), Mask(positions), Mask(positions, window=5)):
             expected = _outputs_and_gradients(Kernel(BACKENDS["sdpa"], mask, head_dim**-0.5), inputs)
             try:

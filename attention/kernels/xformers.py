@@ -1,7 +1,6 @@
 """xformers' `memory_efficient_attention`, with its structured masks."""
 
 import ctypes
-import math
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from attention.kernels.fused import Fused, repeat_heads
 from attention.kernels.mask import Mask
+from attention.kernels.sdpa import SDPA
 from attention.memo import remember
 
 
@@ -25,7 +25,7 @@ class XFormers(Fused):
             return f"xformers runs on CUDA devices only, and this is a {device.type} device"
         try:
             library()
-        except ImportError as error:
+        except Exception as error:  # A build for another torch can raise anything.
             return f"xformers cannot be imported ({error}); install xformers==0.0.35"
         return None
 
@@ -40,7 +40,7 @@ class XFormers(Fused):
             )
             return _attend(query, keys, values, kind(), scale)
         if length < retained:
-            return self.biased(query, keys, values, mask.bias(query, retained), scale)
+            return cast(Tensor, self.biased(query, keys, values, mask.bias(query, retained), scale))
 
         def documents() -> Any:
             lengths = mask.document_lengths(rows, length)
@@ -57,26 +57,29 @@ class XFormers(Fused):
     def biased(
         self, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
     ) -> Tensor:
-        if bias is not None:
-            # The rows of a tensor bias must start at multiples of 8, and no axis may be left to broadcast.
-            retained = keys.shape[1]
-            aligned = bias.new_empty(*bias.shape[:-1], math.ceil(retained / 8) * 8)[..., :retained]
-            bias = aligned.copy_(bias).expand(len(query), query.shape[2], query.shape[1], retained)
-        return _attend(query, keys, values, bias, scale)
+        if bias is None:
+            return _attend(query, keys, values, None, scale)
+        # For a tensor bias xformers only calls torch's kernel, and refuses GPUs above capability 9.0.
+        return SDPA().biased(query, keys, values, bias, scale)
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, bias: Any, scale: float) -> Tensor:
     # The grouped 5-D layout has no backward pass.
     keys, values = repeat_heads(keys, query.shape[2]), repeat_heads(values, query.shape[2])
-    query, keys, values = (_aligned(t) for t in (query, keys, values))
+    query, keys, values = (_plain_layout(t) for t in (query, keys, values))
     return cast(
         Tensor, library().memory_efficient_attention(query, keys, values, attn_bias=bias, scale=scale)
     )
 
 
-def _aligned(t: Tensor) -> Tensor:
-    """A slice of a wider tensor may start its rows at addresses that the kernels cannot load from."""
-    if t.storage_offset() % 8 or any(stride % 8 for stride in t.stride()[:-1]):
+def _plain_layout(t: Tensor) -> Tensor:
+    """Copy a tensor that the kernels cannot load, or that would take a path which the trial has not run.
+
+    A slice of a wider tensor may start its rows at unaligned addresses, and heads with a stride of 0
+    change both the choice of kernel and what it is passed.
+    """
+    *outer, inner = t.stride()
+    if inner != 1 or t.storage_offset() % 8 or any(stride == 0 or stride % 8 for stride in outer):
         return t.clone(memory_format=torch.contiguous_format)
     return t
 
