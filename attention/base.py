@@ -1,7 +1,7 @@
 """The base class of every attention."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +83,7 @@ class Attention(nn.Module):
 
     def output(self, heads: Tensor, x: Tensor) -> Tensor:
         """`[B, T, H, Dv]` to `[B, T, width]`."""
-        return self.out(heads.flatten(2))
+        return cast(Tensor, self.out(heads.flatten(2)))
 
     def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
         """Set one of this module's parameters in place, drawing from `generator` only."""
@@ -101,7 +101,7 @@ class Attention(nn.Module):
 
     def split_heads(self, t: Tensor) -> Tensor:
         """`[..., n * head_dim]` to `[..., n, head_dim]`."""
-        return t.unflatten(-1, (-1, self.spec.head_dim))
+        return torch.unflatten(t, -1, (-1, self.spec.head_dim))
 
     def forward(self, x: Tensor, context: Context, memory: Memory | None = None) -> tuple[Tensor, Memory]:
         """Attend over this layer's memory, or over the given one. Returns the output and that memory."""

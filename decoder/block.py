@@ -1,5 +1,7 @@
 """One pre-norm block: attention, then a feed-forward."""
 
+from typing import cast
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -17,9 +19,9 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(shape.ffn_size, shape.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gate is None:
-            return self.down(functional.gelu(self.up(x)))
-        return self.down(functional.silu(self.gate(x)) * self.up(x))
+        up = self.up(x)
+        hidden = functional.gelu(up) if self.gate is None else functional.silu(self.gate(x)) * up
+        return cast(Tensor, self.down(hidden))
 
 
 class Block(nn.Module):

@@ -43,6 +43,7 @@ def describe(architecture: Architecture, context: int) -> Description:
     return _describe(architecture, context, torch.device("cpu"))
 
 
+@torch.inference_mode(False)
 def _describe(architecture: Architecture, context: int, device: torch.device) -> Description:
     with device:
         decoder = Decoder(architecture)
@@ -71,8 +72,8 @@ def _refuse_unused_parameters(decoder: Decoder, ids: Tensor) -> None:
         ]
         require(
             block.attention.spec.owns_memory or not unused,
-            f"The attention {decoder.architecture.attention.name} cannot share a cache: a layer that does not "
-            f"own its memory still builds {', '.join(unused)}. Build those only if spec.owns_memory, "
+            f"The attention {decoder.architecture.attention.name} cannot share a cache: a layer that does "
+            f"not own its memory still builds {', '.join(unused)}. Build those only if spec.owns_memory, "
             "or share weights instead.",
         )
 

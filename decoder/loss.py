@@ -16,7 +16,7 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Ten
         targets: `[N]`.
     """
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return cast(Tensor, _ChunkedCrossEntropy.apply(hidden, weight, targets))
+        return cast(Tensor, _ChunkedCrossEntropy.apply(hidden, weight, targets))  # type: ignore[no-untyped-call]
     return token_cross_entropy(hidden, weight, targets).sum()
 
 

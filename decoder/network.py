@@ -83,7 +83,7 @@ class Decoder(nn.Module):
                 x, memory = checkpoint(block, x, context, memory, use_reentrant=False)
             else:
                 x, memory = block(x, context, memory)
-        return self.norm(x)
+        return cast(Tensor, self.norm(x))
 
     def new_cache(self, capacity: int) -> Cache:
         """An empty cache for sequences of up to `capacity` tokens."""
@@ -110,6 +110,8 @@ class Decoder(nn.Module):
             w: Mask(tokens.positions if has_boundaries else None, w, host_positions) for w in set(windows)
         }
         return [
-            Context(tokens, history, Kernel(self.backend, masks[window]), cache and cache.slots[layer])
+            Context(
+                tokens, history, Kernel(self.backend, masks[window]), cache.slots[layer] if cache else None
+            )
             for layer, window in enumerate(windows)
         ]

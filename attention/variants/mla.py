@@ -92,7 +92,7 @@ class MultiHeadLatentAttention(Attention):
 
     def keys_and_values(self, t: Tensor) -> tuple[Tensor, ...]:
         """The output of W_up as two tensors `[..., H, head_dim]`."""
-        return t.unflatten(-1, (self.spec.heads, -1)).chunk(2, dim=-1)
+        return torch.unflatten(t, -1, (self.spec.heads, -1)).chunk(2, dim=-1)
 
     def with_rotary_key(self, content: Tensor, rotary_key: Tensor) -> Tensor:
         return torch.cat([content, rotary_key[:, :, None].expand(-1, -1, self.spec.heads, -1)], dim=-1)
