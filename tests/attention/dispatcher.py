@@ -1,0 +1,50 @@
+"""Asks xformers' real dispatcher for the operators of every input that the adapter passes.
+
+It poses as a GPU of capability 9.0 before xformers is imported, so it needs a process of its own.
+Prints the operators found for each type as JSON, and raises where there is none.
+"""
+
+import json
+from collections import defaultdict
+from itertools import product
+
+import torch
+
+from attention.kernels.xformers import library
+from tests.attention.scenarios import SCENARIOS
+from tests.models import VARIANTS
+
+
+class OnGPU(torch.Tensor):
+    @property
+    def device(self):
+        return torch.device("cuda", 0)
+
+
+def main():
+    torch.version.cuda = "12.8"
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.backends.cuda.is_flash_attention_available = lambda: True
+    fmha = library()
+    fmha.common._built_with_cuda = True
+    found = defaultdict(set)
+
+    def dispatch(query, key, value, attn_bias, scale):
+        fmha.Inputs(query, key, value, attn_bias, scale=scale).validate_inputs()
+        inputs = fmha.Inputs(*(t.as_subclass(OnGPU) for t in (query, key, value)), attn_bias, scale=scale)
+        operators = [fmha.dispatch._dispatch_fw(inputs, query.requires_grad)]
+        if query.requires_grad:
+            operators.append(fmha.dispatch._dispatch_bw(inputs, operators[0].VARLEN_LSE_PACKED))
+        found[str(query.dtype)] |= {operator.NAME.partition("@")[0] for operator in operators}
+        return query + (key + value).mean(dim=1, keepdim=True)
+
+    fmha.memory_efficient_attention = dispatch
+    for variant, scenario, head_dim in product(VARIANTS.values(), SCENARIOS.values(), (8, 10)):
+        decoder = scenario.decoder(variant, layers=1, width=8, ffn_width=8, head_dim=head_dim)
+        for dtype, length in product((torch.float32, torch.bfloat16), (1, 7, 498)):
+            scenario.run(decoder.to(dtype), "xformers", length)
+    print(json.dumps({dtype: sorted(names) for dtype, names in found.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The real kernels against the eager one in float64: `pytest -m gpu`."""
+
+import copy
+from itertools import product
+
+import pytest
+import torch
+
+from attention.kernels import choose_kernel
+from tests.attention.scenarios import every_scenario
+from tests.models import every_variant
+
+pytestmark = pytest.mark.gpu
+
+# The error allowed beyond three times the eager kernel's own.
+FLOORS = {torch.float32: 1e-4, torch.bfloat16: 5e-3}
+
+
+@pytest.mark.parametrize("dtype", FLOORS, ids=str)
+@pytest.mark.parametrize("head_dim", [10, 64, 128])
+def test_auto_takes_xformers(dtype, head_dim):
+    choice = choose_kernel("auto", torch.device("cuda"), dtype, head_dim)
+    assert choice.name == "xformers", choice.reason
+
+
+@every_variant
+@every_scenario
+def test_fused_kernels_are_about_as_exact_as_eager(variant, scenario):
+    for (length, head_dim), dtype in product([(1, 64), (7, 10), (498, 10), (498, 64)], FLOORS):
+        decoder = scenario.decoder(variant, head_dim=head_dim).cuda()
+        exact = scenario.run(copy.deepcopy(decoder).double(), "eager", length)
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            found = {name: scenario.run(decoder, name, length) for name in ("eager", "sdpa", "xformers")}
+        for backend, (name, expected) in product(("sdpa", "xformers"), exact.items()):
+            allowed = 3 * (found["eager"][name] - expected).norm() + FLOORS[dtype] * (1 + expected.norm())
+            assert (found[backend][name] - expected).norm() <= allowed, (
+                backend,
+                name,
+                length,
+                head_dim,
+                dtype,
+            )

@@ -1,0 +1,99 @@
+"""`choose_kernel`, with backends that stand in for a working and a broken xformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attention import ConfigError
+from attention.kernels import BACKENDS, KernelChoice, choose_kernel, xformers
+from attention.kernels.eager import Eager
+from attention.kernels.selection import trial
+
+CPU = torch.device("cpu")
+
+
+class Faulty(Eager):
+    """Passes its arguments through `fault` first."""
+
+    def __init__(self, fault):
+        self.fault = fault
+
+    def __call__(self, query, keys, values, mask, scale):
+        query, mask = self.fault(query, mask)
+        return super().__call__(query, keys, values, mask, scale)
+
+
+def missing_operator(query, mask):
+    raise NotImplementedError("No operator found\nand a long list of reasons")
+
+
+FAULTS = {
+    "ignores documents": lambda query, mask: (query, replace(mask, positions=None)),
+    "window off by one": lambda query, mask: (query, replace(mask, window=mask.window and mask.window + 1)),
+    "wrong past one tile": lambda query, mask: (query, replace(mask, window=mask.window or 128)),
+    "wrong gradient only": lambda query, mask: (2 * query - query.detach(), mask),
+    "not a number": lambda query, mask: (query * torch.nan, mask),
+}
+
+
+def test_auto_takes_sdpa_on_a_cpu_and_says_why():
+    choice = choose_kernel("auto", CPU)
+    assert choice.name == "sdpa"
+    assert "CUDA devices only" in choice.reason
+
+
+@pytest.mark.parametrize("name", ["sdpa", "eager"])
+def test_a_named_kernel_is_taken(name):
+    assert choose_kernel(name, CPU) == KernelChoice(name, "asked for")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("xformers", "cannot run.*CUDA.*--model.kernel=auto"), ("flash", "auto, xformers, sdpa, eager")],
+)
+def test_a_kernel_that_cannot_run_is_refused(name, message):
+    with pytest.raises(ConfigError, match=message):
+        choose_kernel(name, CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_auto_takes_a_backend_that_passes_the_trial(dtype, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "xformers", Eager())
+    with torch.inference_mode():
+        assert choose_kernel("auto", CPU, dtype, head_dim=8).name == "xformers"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=list(FAULTS))
+def test_the_trial_catches_a_wrong_backend(fault, dtype, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "xformers", Faulty(fault))
+    choice = choose_kernel("auto", CPU, dtype, head_dim=8)
+    assert choice.name == "sdpa"
+    assert "differed from SDPA" in choice.reason
+
+
+def test_a_backend_that_raises_is_passed_over_or_refused(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "xformers", Faulty(missing_operator))
+    reason = "its trial raised NotImplementedError: No operator found"
+    assert choose_kernel("auto", CPU) == KernelChoice("sdpa", reason)
+    with pytest.raises(ConfigError, match=reason):
+        choose_kernel("xformers", CPU)
+
+
+@pytest.mark.parametrize("error", [ImportError, AttributeError, OSError])
+def test_auto_survives_a_broken_install(error, monkeypatch):
+    def broken():
+        raise error("built for another torch")
+
+    monkeypatch.setattr(xformers, "library", broken)
+    choice = choose_kernel("auto", torch.device("cuda"))
+    assert choice.name == "sdpa"
+    assert "built for another torch" in choice.reason
+
+
+def test_the_adapter_passes_the_trial_and_leaves_the_random_state_alone(xformers_calls):
+    state = torch.get_rng_state()
+    assert trial(BACKENDS["xformers"], CPU, torch.float32, 10) is None
+    assert len(xformers_calls) == 3
+    assert torch.equal(torch.get_rng_state(), state)

@@ -1,0 +1,109 @@
+"""With copied weights, logits match transformers' Llama and DeepseekV3."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from attention.kernels import BACKENDS
+from tests.models import VOCABULARY, random_ids, tiny_decoder
+
+# Importing transformers takes many seconds.
+pytestmark = pytest.mark.slow
+
+BLOCK = {
+    "attention_norm": "input_layernorm",
+    "attention.out": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn.gate": "mlp.gate_proj",
+    "ffn.up": "mlp.up_proj",
+    "ffn.down": "mlp.down_proj",
+}
+
+
+def common_settings(decoder):
+    shape = decoder.architecture.shape
+    return {
+        "vocab_size": VOCABULARY,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.ffn_size,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "rms_norm_eps": shape.norm_eps,
+        "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_theta},
+        "tie_word_embeddings": shape.tie_embeddings,
+        "attn_implementation": "eager",
+    }
+
+
+def assert_same_logits(decoder, oracle, attention_weights, record_property):
+    weights = {
+        "model.embed_tokens.weight": decoder.embedding.weight,
+        "model.norm.weight": decoder.norm.weight,
+        "lm_head.weight": decoder.head_weight,
+    }
+    for index, block in enumerate(decoder.blocks):
+        layer = {theirs: block.get_submodule(ours).weight for ours, theirs in BLOCK.items()}
+        layer |= {f"self_attn.{name}": t for name, t in attention_weights(block.attention).items()}
+        weights |= {f"model.layers.{index}.{name}.weight": t for name, t in layer.items()}
+    oracle.load_state_dict(weights, strict=True)
+    ids = random_ids(2, 40)
+    expected = oracle.eval()(ids).logits
+    for backend in ("eager", "sdpa"):
+        decoder.backend = BACKENDS[backend]
+        found = decoder(ids)
+        record_property(f"largest_difference_{backend}", (found - expected).abs().max().item())
+        assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "kv_heads"), [("mha", 4), ("gqa", 2), ("mqa", 1)])
+@pytest.mark.parametrize(
+    "shape", [{}, {"tie_embeddings": False, "head_dim": 12, "rope_theta": 500.0, "norm_eps": 1e-3}], ids=str
+)
+def test_llama(name, kv_heads, shape, record_property):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def weights(layer):
+        return {
+            "q_proj": layer.to_query.weight,
+            "k_proj": layer.to_key.weight,
+            "v_proj": layer.to_value.weight,
+        }
+
+    decoder = tiny_decoder(name, **shape)
+    config = LlamaConfig(
+        **common_settings(decoder), num_key_value_heads=kv_heads, head_dim=shape.get("head_dim", 8)
+    )
+    assert_same_logits(decoder, LlamaForCausalLM(config), weights, record_property)
+
+
+@pytest.mark.parametrize("q_rank", [None, 10])
+def test_deepseek(q_rank, record_property):
+    from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
+
+    def weights(layer):
+        queries = {"q_proj": layer.to_query.weight}
+        if q_rank:
+            queries = {
+                "q_a_proj": layer.query_down.weight,
+                "q_a_layernorm": layer.query_norm.weight,
+                "q_b_proj": layer.to_query.weight,
+            }
+        return queries | {
+            "kv_a_proj_with_mqa": torch.cat([layer.down.weight, layer.to_rotary_key.weight]),
+            "kv_a_layernorm": layer.latent_norm.weight,
+            "kv_b_proj": layer.up.weight,
+        }
+
+    decoder = tiny_decoder({"name": "mla", "kv_rank": 12, "rope_dim": 6, "q_rank": q_rank})
+    config = DeepseekV3Config(
+        **common_settings(decoder),
+        num_key_value_heads=4,
+        first_k_dense_replace=2,
+        kv_lora_rank=12,
+        q_lora_rank=q_rank,
+        qk_rope_head_dim=6,
+        qk_nope_head_dim=8,
+        v_head_dim=8,
+        rope_interleave=False,
+    )
+    assert_same_logits(decoder, DeepseekV3ForCausalLM(config), weights, record_property)

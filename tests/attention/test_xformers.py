@@ -1,0 +1,102 @@
+"""The xformers adapter on a CPU, against the real library's masks and dispatcher."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from attention import Kernel, Mask
+from attention.kernels import BACKENDS
+from attention.kernels.xformers import library
+from tests.attention.scenarios import SCENARIOS, every_scenario
+from tests.models import every_variant, gradients, packed, random_ids, tiny_decoder
+
+
+@every_variant
+@every_scenario
+def test_agrees_with_eager(variant, scenario, xformers_calls):
+    decoder = scenario.decoder(variant)
+    assert_close(scenario.run(decoder, "xformers"), scenario.run(decoder, "eager"), atol=2e-5, rtol=1e-4)
+    assert xformers_calls
+
+
+@pytest.mark.parametrize("length", [1, 7, 498])
+@pytest.mark.usefixtures("xformers_calls")
+def test_awkward_lengths_and_head_sizes_agree_with_eager(length):
+    scenario = SCENARIOS["documents"]
+    decoder = scenario.decoder("gqa", layers=1, head_dim=10)
+    found, expected = (scenario.run(decoder, backend, length) for backend in ("xformers", "eager"))
+    assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["causal", "documents", "window", "documents-window"])
+def test_training_builds_no_dense_mask(name, xformers_calls, monkeypatch):
+    monkeypatch.delattr(Mask, "bias")
+    SCENARIOS[name].run(SCENARIOS[name].decoder("gqa"), "xformers")
+    assert len(xformers_calls) == 2
+    assert all(isinstance(mask, library().AttentionBias) for *_, mask in xformers_calls)
+
+
+def test_layers_share_one_translation_of_the_documents(xformers_calls):
+    SCENARIOS["documents"].run(SCENARIOS["documents"].decoder("mha"), "xformers")
+    first, second = (mask for *_, mask in xformers_calls)
+    assert first is second
+
+
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        pytest.param(torch.ones(2, 5, 4, 11)[..., 3:], id="unaligned"),
+        pytest.param(torch.ones(2, 5, 4, 16)[..., ::2], id="strided"),
+        pytest.param(torch.ones(2, 5, 1, 8), id="shared"),
+    ],
+)
+def test_kernels_get_aligned_rows_and_no_repeats_by_stride(keys, length, xformers_calls):
+    Kernel(BACKENDS["xformers"], Mask())(torch.ones(2, length, 4, 8), keys, keys)
+    ((*tensors, _),) = xformers_calls
+    for t in tensors:
+        assert t.stride(-1) == 1
+        assert t.storage_offset() % 8 == 0
+        assert all(stride > 0 and stride % 8 == 0 for stride in t.stride()[:-1])
+
+
+def test_a_step_reads_shared_heads_in_place(xformers_calls):
+    keys = torch.ones(2, 5, 2, 8)
+    Kernel(BACKENDS["xformers"], Mask())(torch.ones(2, 1, 4, 8), keys, keys)
+    ((_, passed_keys, passed_values, _),) = xformers_calls
+    assert passed_keys.data_ptr() == passed_values.data_ptr() == keys.data_ptr()
+
+
+@pytest.mark.slow
+def test_the_dispatcher_has_an_operator_for_every_input(pytestconfig):
+    pytest.importorskip("xformers")
+    command = [sys.executable, "-m", "tests.attention.dispatcher"]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == {
+        "torch.float32": ["cutlassB-pt", "cutlassF-pt"],
+        "torch.bfloat16": ["fa2B", "fa2F"],
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiled_blocks_follow_new_boundaries_without_compiling_again(checkpointing, xformers_calls):
+    torch.compiler.reset()
+    plain, compiled = tiny_decoder("gqa"), tiny_decoder("gqa")
+    compiled.backend, compiled.activation_checkpointing = BACKENDS["xformers"], checkpointing
+    for block in compiled.blocks:
+        block.compile(backend="aot_eager")
+    ids = random_ids(2, 8)
+    for stance, positions in [
+        ("default", packed([3, 5], [8])),
+        ("fail_on_recompile", packed([8], [1, 1, 6])),
+    ]:
+        with torch.compiler.set_stance(stance):
+            found, expected = (gradients(d, d.loss(ids, ids, positions)) for d in (compiled, plain))
+        assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert xformers_calls[-1][3] is xformers_calls[-2][3]

@@ -1,0 +1,84 @@
+"""`describe` against the papers' figures, closed forms and real passes."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from attention import Recipe
+from attention.kernels import BACKENDS
+from attention.variants.gqa import MultiHeadAttention
+from decoder import Architecture, Decoder, LayerGroups, Shape, describe
+from tests.models import VOCABULARY, every_variant, random_ids, registered, tiny_architecture
+
+
+def cached_values(recipe, shape):
+    return describe(Architecture(Recipe.parse(recipe), 50_304, shape), 2048).cache_values_per_token
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("mha", 18_432),
+        ({"name": "mla", "kv_rank": 256, "rope_dim": 64}, 3_840),
+        ({"name": "eg_mla", "kv_rank": 64, "rope_dim": 64, "gate_dim": 256}, 1_536),
+    ],
+)
+def test_cache_of_the_eg_mla_base_model(recipe, expected):
+    assert cached_values(recipe, Shape(layers=12, width=768, heads=12)) == expected
+
+
+def test_cache_of_the_lrkv_128m_model():
+    shape = Shape(layers=12, width=768, heads=6)
+    assert round(cached_values({"name": "lrkv", "rank": 46}, shape) / cached_values("mha", shape), 3) == 0.526
+
+
+@every_variant
+@pytest.mark.parametrize("groups", [LayerGroups(), LayerGroups(2, "cache")], ids=["alone", "shared-cache"])
+def test_agrees_with_a_real_pass(variant, groups):
+    architecture = tiny_architecture(variant, layer_groups=groups)
+    description = describe(architecture, 16)
+    decoder, ids = Decoder(architecture), random_ids(2, 16)
+    decoder.backend = BACKENDS["eager"]
+    with FlopCounterMode(display=False) as counter:
+        decoder(ids).sum().backward()
+    assert description.flops_per_token * ids.numel() == counter.get_total_flops()
+
+    cache = decoder.new_cache(16)
+    with torch.no_grad():
+        decoder(ids, cache=cache)
+    assert description.cache_values_per_token * ids.numel() * 4 == cache.nbytes
+    assert description.params_total == sum(parameter.numel() for parameter in decoder.parameters())
+
+
+@pytest.mark.parametrize(("window", "keys"), [(None, 2048), (512, 512)])
+@pytest.mark.parametrize("tied", [True, False])
+def test_mha_has_its_closed_form_at_a_size_that_no_memory_holds(window, keys, tied):
+    layers, width, vocabulary = 2, 2**18, 50_304
+    shape = Shape(layers, width, heads=32, ffn="gelu", tie_embeddings=tied)
+    description = describe(Architecture(Recipe.parse("mha"), vocabulary, shape, window=window), 2048)
+    matrices, head = 12 * layers * width**2, vocabulary * width
+    assert description.params_non_embedding == matrices + (2 * layers + 1) * width
+    assert description.params_lookup == (head if tied else 2 * head)
+    assert description.flops_per_token == 6 * (matrices + head) + 12 * layers * width * keys
+
+
+@pytest.mark.parametrize(("groups", "tables"), [(LayerGroups(), 2), (LayerGroups(2, "gate"), 1)])
+def test_gate_tables_count_as_lookup(groups, tables):
+    architecture = tiny_architecture({"name": "eg_mla", "gate_dim": 5}, layer_groups=groups)
+    assert describe(architecture, 8).params_lookup == VOCABULARY * (32 + 5 * tables)
+
+
+def test_a_plugin_that_reads_values_is_described_too():
+    class Peeking(MultiHeadAttention):
+        def query(self, x, tokens):
+            return super().query(x, tokens) / (1 + tokens.positions.max().item())
+
+    with registered("peeking", Peeking):
+        assert describe(tiny_architecture("peeking"), 8) == describe(tiny_architecture("mha"), 8)
+
+
+def test_works_under_inference_mode():
+    architecture = tiny_architecture(layer_groups=LayerGroups(2, "cache"))
+    with torch.inference_mode():
+        found = describe(architecture, 8)
+    assert found == describe(architecture, 8)

@@ -1,0 +1,64 @@
+"""One seeded rule sets the first weights of every variant."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from attention.variants.gqa import MultiHeadAttention
+from decoder import Decoder, LayerGroups
+from tests.models import every_variant, registered, tiny_architecture
+
+
+def weights(variant="mha", seed=0, **settings):
+    return dict(Decoder(tiny_architecture(variant, **settings), seed).named_parameters())
+
+
+@every_variant
+@pytest.mark.parametrize(
+    "groups", [LayerGroups(), LayerGroups(2, "weights"), LayerGroups(2, "cache")], ids=str
+)
+def test_weights_agree_wherever_name_and_shape_do(variant, groups):
+    ours, baseline = weights(variant, layer_groups=groups), weights()
+    common = [name for name in ours if name in baseline and ours[name].shape == baseline[name].shape]
+    assert {"embedding.weight", "blocks.0.attention.out.weight", "blocks.1.ffn.up.weight"} <= set(common)
+    assert all(torch.equal(ours[name], baseline[name]) for name in common)
+
+
+def test_no_two_matrices_start_alike_within_a_seed_or_across_seeds():
+    matrices = [t for seed in (0, 1) for t in weights(seed=seed, tie_embeddings=False).values() if t.ndim > 1]
+    assert len({tuple(t.flatten()[:32].sign().tolist()) for t in matrices}) == len(matrices)
+
+
+def test_the_global_generator_is_neither_read_nor_moved():
+    class Noisy(MultiHeadAttention):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.vector = nn.Parameter(torch.randn(3))
+
+    with registered("noisy", Noisy):
+        torch.manual_seed(1)
+        first = weights("noisy")
+        state = torch.manual_seed(2).get_state()
+        assert_close(weights("noisy"), first, atol=0, rtol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not torch.equal(first["blocks.0.attention.vector"], first["blocks.1.attention.vector"])
+
+
+def test_scales():
+    for name, t in weights({"name": "gqa", "qkv_bias": True, "qk_norm": True}, width=128, layers=2).items():
+        if t.ndim == 1:
+            assert (t == (0 if name.endswith("bias") else 1)).all(), name
+        else:
+            depth = 0.5 if name.endswith(("attention.out.weight", "ffn.down.weight")) else 1
+            assert t.std().item() == pytest.approx(depth * t.shape[1] ** -0.5, rel=0.05), name
+
+
+@pytest.mark.parametrize("rank", [4, 24])
+@pytest.mark.parametrize("kind", ["key", "value"])
+def test_lrkvs_residual_starts_at_a_tenth_of_the_shared_part(rank, kind):
+    architecture = tiny_architecture({"name": "lrkv", "rank": rank}, layers=1, width=256)
+    layer = Decoder(architecture).blocks[0].attention.state_dict()
+    residuals = layer[f"{kind}_basis"] @ layer[f"to_{kind}_residual.weight"].view(4, rank, 256)
+    ratio = residuals.norm(dim=(1, 2)).mean() / layer[f"to_{kind}.weight"].norm()
+    assert ratio.item() == pytest.approx(0.1, rel=0.1)

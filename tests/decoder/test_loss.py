@@ -1,0 +1,89 @@
+"""The chunked loss against torch's cross-entropy."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from decoder.loss import summed_cross_entropy, token_cross_entropy
+from tests.models import gradients, random_ids, tiny_decoder
+
+# Three chunks on a CPU, the last one short.
+ROWS, VOCABULARY = 300, 2**14
+
+
+def inputs(dtype=torch.float32):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(rows, 4).to(dtype).requires_grad_() for rows in (ROWS, VOCABULARY))
+    targets = torch.randint(VOCABULARY, (ROWS,))
+    targets[::7], targets[1] = -100, 0
+    return hidden, weight, targets
+
+
+def plain(hidden, weight, targets, reduction="sum"):
+    return functional.cross_entropy(hidden @ weight.T, targets, reduction=reduction)
+
+
+def value_and_gradients(loss, hidden, weight, targets):
+    value = loss(hidden, weight, targets)
+    return value, *torch.autograd.grad(0.37 * value, (hidden, weight))
+
+
+def test_value_and_gradients():
+    arguments = inputs(torch.float64)
+    assert_close(
+        value_and_gradients(summed_cross_entropy, *arguments), value_and_gradients(plain, *arguments)
+    )
+
+
+def test_without_gradients():
+    arguments = inputs(torch.float64)
+    with torch.no_grad():
+        assert_close(summed_cross_entropy(*arguments), plain(*arguments))
+        assert_close(token_cross_entropy(*arguments), plain(*arguments, reduction="none"))
+
+
+def test_bf16_autocast():
+    arguments = inputs()
+    with torch.autocast("cpu", torch.bfloat16):
+        value, *found = value_and_gradients(summed_cross_entropy, *arguments)
+        expected_value, *expected = value_and_gradients(plain, *arguments)
+    assert_close(value, expected_value)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype == torch.float32
+        assert (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
+def test_no_target_gives_no_loss_and_no_gradient():
+    hidden, weight, targets = inputs()
+    results = value_and_gradients(summed_cross_entropy, hidden, weight, torch.full_like(targets, -1))
+    assert not any(t.any() for t in results)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_full_logits_never_exist(training):
+    sizes, saved = [], []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                sizes.append(result.numel())
+            return result
+
+    arguments = inputs()
+    keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t)
+    with Sizes(), keep, torch.set_grad_enabled(training):
+        summed_cross_entropy(*arguments)
+    assert max(sizes) == 128 * VOCABULARY
+    assert sum(saved) <= 4 * (ROWS + VOCABULARY)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_decoders_loss_is_that_of_its_logits(tied):
+    decoder = tiny_decoder(tie_embeddings=tied).double()
+    ids, targets = random_ids(2, 9), random_ids(2, 9, seed=1)
+    found = decoder.loss(ids, targets)
+    expected = functional.cross_entropy(decoder(ids).flatten(0, 1), targets.flatten(), reduction="sum")
+    assert_close((found, gradients(decoder, found)), (expected, gradients(decoder, expected)))

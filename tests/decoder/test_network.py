@@ -1,0 +1,115 @@
+"""Whole networks: documents, precision, activation checkpointing and compilation."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from attention.kernels import BACKENDS
+from decoder import Decoder, LayerGroups
+from tests.models import (
+    VOCABULARY,
+    every_variant,
+    gradients,
+    packed,
+    random_ids,
+    tiny_architecture,
+    tiny_decoder,
+)
+
+IDS, TARGETS = random_ids(2, 12), random_ids(2, 12, seed=1)
+POSITIONS = packed([5, 7], [3, 1, 8])
+
+
+@every_variant
+@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+def test_packed_documents_do_not_see_each_other(variant, backend):
+    decoder = tiny_decoder(variant).double()
+    decoder.backend = BACKENDS[backend]
+    edited = IDS.clone()
+    edited[0, :5] = (edited[0, :5] + 1) % VOCABULARY
+    second = decoder(IDS, POSITIONS)[0, 5:]
+    assert torch.equal(decoder(edited, POSITIONS)[0, 5:], second)
+    assert_close(decoder(IDS[:1, 5:])[0], second)
+    assert not torch.allclose(decoder(edited)[0, 5:], decoder(IDS)[0, 5:])
+
+
+@every_variant
+def test_a_token_changes_its_own_and_later_logits_only(variant):
+    decoder = tiny_decoder(variant)
+    edited = IDS.clone()
+    edited[:, 7] = (edited[:, 7] + 1) % VOCABULARY
+    changed = (decoder(edited) != decoder(IDS)).any(dim=-1)
+    assert torch.equal(changed, (torch.arange(12) >= 7).expand(2, -1))
+
+
+def test_each_layer_has_its_own_window():
+    decoder = tiny_decoder(window=[2, 4])
+    edited = IDS.clone()
+    edited[:, 0] = (edited[:, 0] + 1) % VOCABULARY
+    changed = (decoder(edited) != decoder(IDS)).any(dim=-1)
+    assert torch.equal(changed, (torch.arange(12) <= 1 + 3).expand(2, -1))
+
+
+@every_variant
+def test_a_cast_to_bf16_and_back_leaves_rope_exact(variant):
+    decoder, cast = tiny_decoder(variant, layers=1), tiny_decoder(variant, layers=1).bfloat16().float()
+    cast.load_state_dict(decoder.state_dict())
+    positions = 250 + torch.arange(12).expand(2, -1)
+    assert torch.equal(cast(IDS, positions), decoder(IDS, positions))
+
+
+@every_variant
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.filterwarnings("error")
+def test_a_step_in_bf16_follows_fp32_and_lowers_the_loss(variant, precision):
+    decoder = Decoder(tiny_architecture(variant))
+    exact = gradients(decoder, decoder.loss(IDS, TARGETS, POSITIONS))
+    if precision == "bf16-true":
+        decoder.bfloat16()
+
+    def loss():
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16-mixed"):
+            return decoder.loss(IDS, TARGETS, POSITIONS)
+
+    before = loss()
+    found = gradients(decoder, before)
+    for name, parameter in decoder.named_parameters():
+        assert (found[name] - exact[name]).norm() <= 0.1 * exact[name].norm(), name
+        parameter.data -= 2e-3 * found[name]
+    assert before.dtype == torch.float32
+    assert loss() < before
+
+
+@every_variant
+@pytest.mark.parametrize("groups", [LayerGroups(), LayerGroups(2, "cache")], ids=["alone", "shared-cache"])
+def test_activation_checkpointing_recomputes_the_same_gradients(variant, groups):
+    decoder = tiny_decoder(variant, layer_groups=groups)
+    expected = gradients(decoder, decoder.loss(IDS, TARGETS, POSITIONS))
+    passes = []
+    decoder.blocks[0].attention.register_forward_pre_hook(lambda *_: passes.append(None))
+    decoder.activation_checkpointing = True
+    assert_close(gradients(decoder, decoder.loss(IDS, TARGETS, POSITIONS)), expected)
+    assert len(passes) == 2
+
+
+def test_the_gelu_feed_forward_has_two_matrices():
+    ffn, x = tiny_decoder(ffn="gelu").blocks[0].ffn, torch.randn(3, 32)
+    up, down = ffn.parameters()
+    inner = x @ up.T
+    assert_close(ffn(x), inner * (1 + torch.erf(inner / 2**0.5)) / 2 @ down.T)
+
+
+@pytest.mark.slow
+@every_variant
+def test_one_graph_serves_every_block_and_all_document_boundaries(variant):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    plain, compiled = tiny_decoder(variant), tiny_decoder(variant)
+    counter = CompileCounterWithBackend("aot_eager")
+    for block in compiled.blocks:
+        block.compile(backend=counter, fullgraph=True)
+    for positions in (POSITIONS, packed([12], [2, 2, 4, 4])):
+        found, expected = (gradients(d, d.loss(IDS, TARGETS, positions)) for d in (compiled, plain))
+        assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert counter.frame_count == 1

@@ -1,0 +1,76 @@
+"""Tiny networks, and the list of variants that one test body runs over."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+from attention import Recipe, available, register, registry
+from decoder import Architecture, Decoder, LayerGroups, Shape
+
+VOCABULARY = 61
+
+_OPTIONS = [
+    {"name": "gqa", "qk_norm": True, "qkv_bias": True},
+    {"name": "mla", "q_rank": 10, "kv_rank": 7, "rope_dim": 6},
+    {"name": "lrkv", "qk_norm": True, "rank": 3},
+    {"name": "lrkv", "rope": "factored", "rank": 4},
+    {"name": "lrkv", "rope": "factored", "rank": 0},
+]
+
+VARIANTS = {name: {"name": name} for name in available()} | {
+    "-".join(str(value) if key == "name" else f"{key}={value}" for key, value in options.items()): options
+    for options in _OPTIONS
+}
+"""Every registered attention with its defaults, and the options that take other paths."""
+
+every_variant = pytest.mark.parametrize("variant", VARIANTS.values(), ids=list(VARIANTS))
+
+
+def tiny_architecture(variant="mha", *, layer_groups=None, window=None, **shape) -> Architecture:
+    sizes = {"layers": 2, "width": 32, "heads": 4, "ffn_width": 48} | shape
+    return Architecture(
+        Recipe.parse(variant), VOCABULARY, Shape(**sizes), layer_groups or LayerGroups(), window
+    )
+
+
+def tiny_decoder(variant="mha", **settings) -> Decoder:
+    """A decoder with `randomize`d weights. The settings are those of `tiny_architecture`."""
+    return randomize(Decoder(tiny_architecture(variant, **settings)))
+
+
+@torch.no_grad()
+def randomize(model: nn.Module, seed: int = 0):
+    """Draw every weight, so that no gain of one, bias of zero or small factor can hide a fault."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            parameter.copy_(noise * max(parameter.shape[-1], 1) ** -0.5)
+        else:
+            parameter.copy_(0.3 * noise + name.endswith("weight"))
+    return model
+
+
+def random_ids(rows: int, length: int, seed: int = 0) -> Tensor:
+    return torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def packed(*rows: list[int]) -> Tensor:
+    """The positions of rows that hold documents of these lengths."""
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+
+
+def gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
+    """By parameter name. Raises if a parameter is unused."""
+    parameters = dict(model.named_parameters())
+    return dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values())), strict=True))
+
+
+@contextmanager
+def registered(name: str, variant: type):
+    """Register a plugin for the length of a `with` block."""
+    with patch.dict(registry._registered):
+        yield register(name)(variant)
