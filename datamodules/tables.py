@@ -124,7 +124,10 @@ def _csv_cells(path: Path, column: str, encoding: str | None) -> Cells:
     if heading is None:
         return
     delimiter = _delimiter(heading, column, usual="\t" if format_suffix(path) == ".tsv" else ",")
-    rows = csv.reader(itertools.chain([heading], lines), delimiter=delimiter, strict=True)
+    # A space after the header's separators is the file's style, and not a part of its cells.
+    spaced = heading.count(f"{delimiter} ") == heading.count(delimiter) > 0
+    lines = itertools.chain([heading], lines)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     advice = 'Put double quotes around each cell that holds a separator, a line break or a " (doubled).'
     try:
         header = next(rows)

@@ -1,5 +1,6 @@
 """Documents to tokens, a bounded piece at a time, with the bytes that each token stands for."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -19,6 +20,7 @@ TOKEN_SEAMS = [
     re.compile(seam) for seam in (r"\w(?= \w)", r"\S(?= \S)", r"\S\n(?=\S)", r"[^\W_](?=[\s,.;\uff0c\u3002])")
 ]
 LEAD_CHARACTERS = 16
+UNSPELLABLE = "\0end\0"
 
 Integers = NDArray[np.int64]
 
@@ -33,6 +35,7 @@ class Encoded(NamedTuple):
 
 
 def encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Encoded]:
+    """The tokens that one pass over each document would give, in pieces."""
     encoder = _Encoder(tokenizer)
     batch: list[tuple[str, Piece]] = []
     length, lead = 0, ""
@@ -53,10 +56,7 @@ class _Encoder:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        self.backend.post_processor = None  # It may trim spaces from the offsets.
-        self.backend.add_special_tokens([self.backend.id_to_token(tokenizer.eos_id)])
-        self.backend.encode_special_tokens = True  # Inside a document they are ordinary text.
+        self.backend = _plain_text_backend(tokenizer)
         self.byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
         # A byte-level token is spelled with one character a byte.
         self.spelled_sizes = np.zeros(len(tokenizer), np.int64)
@@ -83,6 +83,23 @@ class _Encoder:
 
     def _encode(self, text: str) -> tokenizers.Encoding:
         return self.backend.encode(text, add_special_tokens=False)
+
+
+def _plain_text_backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    """A copy for which a special token, spelled out inside a document, is ordinary text."""
+    state = json.loads(tokenizer.backend.to_str())
+    state["post_processor"] = None  # It may trim spaces from the offsets.
+    ends = [added for added in state["added_tokens"] if added["id"] == tokenizer.eos_id]
+    for added in ends:
+        added["special"] = True
+    # A Unigram model matches whatever its vocabulary lists, special or not, so the end token is renamed.
+    if state["model"]["type"] == "Unigram" and tokenizer.eos_id < len(state["model"]["vocab"]):
+        state["model"]["vocab"][tokenizer.eos_id][0] = UNSPELLABLE
+        for added in ends:
+            added["content"] = UNSPELLABLE
+    backend = tokenizers.Tokenizer.from_str(json.dumps(state))
+    backend.encode_special_tokens = True
+    return backend
 
 
 def _sizes(text: str, ends: list[int]) -> Integers:

@@ -1,0 +1,271 @@
+"""Sources, settings and the cache."""
+
+import gzip
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import yaml
+
+from datamodules import Corpus, DataError, Tokenizer, cache, preparing, progress, sources
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The sides that were tokenized."""
+    sides = []
+    write_tokens = preparing.write_tokens
+
+    def record(stem, *arguments):
+        sides.append(stem.name)
+        return write_tokens(stem, *arguments)
+
+    monkeypatch.setattr(preparing, "write_tokens", record)
+    return sides
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Serves `tmp_path/hub` through the real `datasets` under any id, and lists the requests."""
+    import datasets
+
+    requests = []
+    load_dataset = datasets.load_dataset
+
+    def load(name, subset, *, split, revision, streaming):
+        requests.append((name, subset, split, streaming))
+        return load_dataset(str(tmp_path / "hub"), split=split, streaming=streaming, cache_dir=str(tmp_path))
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: None)
+    return requests
+
+
+def jsonl(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def test_the_default_source_is_the_standard_library(prepared, documents, monkeypatch):
+    import abc
+
+    monkeypatch.setattr(sources, "STANDARD_LIBRARY_BYTES", 200_000)
+    corpus = prepared(using=None, vocab_size=300)
+    text = "".join(documents(corpus, "train") + documents(corpus, "validation"))
+    assert abc.ABCMeta.__doc__.splitlines()[0] in text
+    assert len(corpus.tokenizer) == 300
+
+
+def test_the_same_text_saved_otherwise_gives_the_same_tokens(prepared, write, prose):
+    text = prose(1, 200)
+    windows = text.replace("\n", "\r\n")
+    forms = [
+        text.encode(),
+        windows.encode("utf-8-sig"),
+        windows.encode("utf-16"),
+        gzip.compress(text.encode()),
+    ]
+    assert len({prepared(write("a.txt", data), using=None).fingerprint() for data in forms}) == 1
+
+
+@pytest.mark.parametrize("settled", [False, True])
+def test_a_change_at_the_same_path_rebuilds(prepared, write, prose, monkeypatch, settled):
+    monkeypatch.setattr(cache, "SETTLED_NANOSECONDS", -(10**9) if settled else 10**12)
+    path = Path(write("a.txt", prose(1, 100)))
+    first, before = prepared(str(path)), path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # Same size and mtime, as `cp -p` may leave.
+        write("a.txt", prose(1, 100).replace("whale", "shark"))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert prepared(str(path)).fingerprint() != first.fingerprint()
+
+
+def test_a_change_of_tokenizer_or_settings_rebuilds(prepared, write, prose, bpe):
+    source = write(
+        "a.jsonl", "".join(json.dumps({"text": prose(n, 5), "b": prose(-n, 4)}) + "\n" for n in range(50))
+    )
+    path = write("tokenizer.json", bpe.backend.to_str())
+    changes = [{}, {"column": "b"}, {"documents": "line"}, {"holdout": 0.2}, {"token_limit": 99}]
+    changes += [{"validation_bytes": 300}, {"validation": write("b.txt", "other")}]
+    seen = {prepared(source, using=None, tokenizer=path, **change).fingerprint() for change in changes}
+    write("tokenizer.json", Tokenizer.train([prose(5, 50)], 300).backend.to_str())
+    seen.add(prepared(source, using=None, tokenizer=path).fingerprint())
+    assert len(seen) == len(changes) + 1
+
+
+def test_nothing_else_rebuilds(prepared, write, prose, builds):
+    first = prepared(write("a.txt", prose(1, 100)), using=None)
+    moved = prepared(write("b.txt", prose(1, 100)), using=None, context=8, batch_size=2, seed=3)
+    resumed = prepared(write("a.txt", prose(1, 100)), using=Tokenizer.from_dict(first.tokenizer.to_dict()))
+    assert builds == ["validation", "train"]
+    assert first.fingerprint() == moved.fingerprint() == resumed.fingerprint()
+
+
+@pytest.mark.parametrize("damage", ["killed", "truncated", "deleted"])
+def test_a_half_written_cache_is_never_used(prepared, write, prose, documents, builds, damage):
+    path = write("a.txt", prose(1, 100))
+    whole = prepared(path)
+    expected, folder = documents(whole, "train"), Path(whole.summary()["cache"])
+    if damage == "deleted":
+        (folder / "train.starts").unlink()
+    else:
+        os.truncate(folder / "train.ids", 100)
+    if damage == "killed":
+        folder.rename(folder.with_suffix(".partial"))
+    assert documents(prepared(path), "train") == expected
+    assert builds.count("train") == 2
+    assert not list(folder.parent.glob("*.partial"))
+
+
+@pytest.mark.slow
+def test_processes_share_one_build_and_a_hub_cache_needs_neither_datasets_nor_network(
+    prepared, write, prose, hub, tmp_path
+):
+    write("hub/train.jsonl", jsonl(prose(seed, 3) for seed in range(100)))
+    streamed = prepared("owner/set", using=None)
+    script = """
+import sys
+from datamodules import Corpus, preparing
+print("ready", flush=True)
+input()
+write_tokens = preparing.write_tokens
+preparing.write_tokens = lambda stem, *rest: print("built", stem.name) or write_tokens(stem, *rest)
+for source in (sys.argv[1], "owner/set"):
+    corpus = Corpus(source, cache_dir=sys.argv[2])
+    corpus.prepare_data()
+    next(iter(corpus.train_dataloader()))
+    print(corpus.fingerprint())
+assert "datasets" not in sys.modules
+"""
+    command = [sys.executable, "-c", script, write("a.txt", prose(1, 5000)), str(tmp_path / "cache")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    processes = [subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) for _ in range(2)]
+    assert [process.stdout.readline() for process in processes] == ["ready\n"] * 2
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    first, second = (process.communicate(timeout=300)[0].splitlines() for process in processes)
+    assert [process.returncode for process in processes] == [0, 0]
+    assert (first + second).count("built train") == 1
+    assert first[-2:] == second[-2:]
+    assert first[-1] == streamed.fingerprint()
+
+
+def test_a_hub_stream_is_read_only_as_far_as_needed(prepared, write, prose, documents, hub, monkeypatch):
+    monkeypatch.setattr(sources, "STREAM_HEAD_BYTES", 20_000)
+    monkeypatch.setattr("datamodules.tokenizing.BATCH_CHARACTERS", 1000)
+    texts = [prose(seed, 3) for seed in range(200)]
+    write("hub/train-0.jsonl", jsonl(texts))
+    write("hub/train-1.jsonl", "broken")
+    corpus = prepared("owner/set", token_limit=1000)
+    assert corpus.summary()["train_tokens"] == 1000
+    validation, (*whole, cut) = documents(corpus, "validation"), documents(corpus, "train")
+    rest = [text for text in texts if text not in validation]
+    assert whole == rest[: len(whole)]
+    assert rest[len(whole)].startswith(cut.rstrip("\ufffd"))
+    with pytest.raises(DataError, match="Cannot stream owner/set"):
+        prepared("owner/set")
+
+
+@pytest.mark.parametrize("name", ["c4", "fineweb_edu", "openwebtext", "tinystories", "wikitext103"])
+def test_packaged_configs_stream_their_data_set(prepared, write, prose, documents, hub, name):
+    settings = yaml.safe_load((ROOT / f"configs/data/{name}.yaml").read_text())["data"]
+    rows = [prose(seed, 1) for seed in range(40)]
+    write("hub/train.jsonl", jsonl(rows))
+    write("hub/validation.jsonl", jsonl(["", " = Title = \n", "Body.\n"]))
+    corpus = prepared(**settings)
+    splits = {"train", settings.get("validation_split", "train")}
+    assert set(hub) == {(settings["source"], settings.get("subset"), split, True) for split in splits}
+    if name == "wikitext103":
+        assert documents(corpus, "validation") == ["\n = Title = \nBody.\n"]
+        assert prepared(**settings | {"documents": "auto"}).fingerprint() == corpus.fingerprint()
+    else:
+        assert set(documents(corpus, "train")) < {*rows, ""}
+
+
+def test_a_mistyped_path_that_looks_like_a_hub_id_names_both(prepared, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("404")
+
+    monkeypatch.setattr(huggingface_hub, "dataset_info", refuse)
+    with pytest.raises(DataError, match="data/boks is neither a local path nor a data set"):
+        prepared("data/boks")
+    with pytest.raises(DataError, match=r"--data\.source: no file matches data/boks\.txt"):
+        prepared("data/boks.txt")
+
+
+def test_validating_does_not_touch_the_training_source(prepared, write, prose, documents):
+    corpus = prepared("gone.txt", "validate", validation=write("a.txt", "é" * 50), validation_bytes=21)
+    assert documents(corpus, "validation") == ["é" * 10]
+    with pytest.raises(DataError, match="no file matches"):
+        corpus.setup("fit")
+
+
+def test_every_token_limit_keeps_a_prefix(prepared, write):
+    tokenizer = Tokenizer.train([], 257)
+    source, validation = write("a.jsonl", jsonl(["abc", "d", "ef"])), write("b.txt", "z")
+    stream = tokenizer.encode("<|endoftext|>".join(["", "abc", "d", "ef", ""]))
+    for limit in range(1, 12):
+        corpus = prepared(source, validation=validation, using=tokenizer, context=1, token_limit=limit)
+        assert corpus.train_dataloader().data.stream.ids.tolist() == stream[: limit + 1]
+
+
+def test_bad_sources_are_refused_with_the_cause(prepared, write, prose, tmp_path):
+    good = write("good.txt", prose(1, 30))
+    (tmp_path / "bare").mkdir()
+    for settings, message in [
+        ({"source": [good, write("empty.txt", "")]}, r"empty\.txt is empty"),
+        ({"source": write("blank.txt", " \n<|endoftext|>\n")}, "is empty"),
+        ({"source": write("header.csv", "text\n")}, "is empty"),
+        ({"source": str(tmp_path / "bare")}, "holds no files"),
+        ({"source": write("tiny.txt", "Too short.")}, "No training text"),
+        ({"source": good, "context": 4096}, r"too small.*--data\.context"),
+        ({"source": good, "validation": "gone.txt"}, r"--data\.validation: no file"),
+        ({"source": good, "validation": write("gap.txt", "\n\na"), "validation_bytes": 1}, "blank"),
+        ({"source": good, "validation_split": "test"}, "hub data sets only"),
+        ({"source": good, "cache_dir": good}, r"--data\.cache_dir"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            prepared(**settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("source", []),
+        ("validation", ""),
+        ("context", 0),
+        ("batch_size", -1),
+        ("vocab_size", 256),
+        ("vocab_size", 10**12),
+        ("encoding", "base64"),
+        ("documents", "page"),
+        ("holdout", 5),
+        ("num_workers", -1),
+    ],
+)
+def test_bad_settings_name_their_flag(name, value):
+    with pytest.raises(DataError, match=f"--data.{name}"):
+        Corpus(**{name: value})
+
+
+def test_pickling_does_not_copy_the_tokens(prepared, write, prose, documents):
+    corpus = prepared(write("a.txt", prose(1, 2000)))
+    data = pickle.dumps(corpus)
+    assert len(data) < corpus.summary()["train_tokens"]
+    assert documents(pickle.loads(data), "train") == documents(corpus, "train")
+
+
+def test_progress_gives_an_estimate_in_whole_lines(monkeypatch, capsys):
+    clock = iter([0, 1, 10, 11, 40])
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": clock.__next__}))
+    with progress.Progress("Reading", 8_000_000) as reading:
+        for _ in range(3):
+            reading.advance(1_000_000)
+    assert capsys.readouterr().err == "Reading: 2.0 of 8.0 MB, 0:00:30 left\nReading: done in 0:00:40\n"
