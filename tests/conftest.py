@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.runs import stories
+
 # Set before anything imports wandb, and inherited by the processes that tests start.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("WANDB_API_KEY", None)
@@ -33,3 +35,52 @@ def shared_data():
         pytest.skip("set ATTNLAB_DATA to the folder of real data")
     assert Path(folder).is_dir(), f"ATTNLAB_DATA is not a folder: {folder}"
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The flags of a run that takes a fraction of a second."""
+    folder = tmp_path_factory.mktemp("tiny")
+    (folder / "train.txt").write_text(stories(120, seed=0))
+    (folder / "valid.txt").write_text(stories(9, seed=1))
+    return [
+        f"--data.source={folder / 'train.txt'}",
+        f"--data.validation={folder / 'valid.txt'}",
+        "--data.vocab_size=300",
+        "--data.context=16",
+        "--data.batch_size=8",
+        "--model.shape.layers=2",
+        "--model.shape.width=32",
+        "--model.shape.ffn_width=48",
+        "--model.schedule.warmup_steps=2",
+        "--trainer.accelerator=cpu",
+        "--trainer.max_steps=6",
+        "--trainer.log_every_n_steps=1",
+        "--wandb=false",
+    ]
+
+
+@pytest.fixture
+def lightning(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process, in an empty folder. Checks its status, and returns its output."""
+    from cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            found = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            found = stop.code
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _no_seed_left_over():
+    yield
+    os.environ.pop("PL_GLOBAL_SEED", None)

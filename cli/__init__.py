@@ -1,0 +1,1 @@
+"""The `lightning` command: parsing and printing."""

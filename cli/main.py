@@ -1,0 +1,72 @@
+"""Picks the command. It imports nothing heavy, so that `--help` answers at once."""
+
+import difflib
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+# The command NAME is the function `NAME_command` of the module named here.
+COMMANDS = {
+    "fit": ("training", "Train a model, or continue its run folder"),
+    "validate": ("training", "Score a model on validation text"),
+    "prepare": ("training", "Tokenise a corpus ahead of a run"),
+    "describe": ("inspection", "Count a model's parameters, cache and FLOPs without building it"),
+    "list": ("inspection", "Show the attentions, the kernels usable here and the packaged configs"),
+}
+
+USAGE = """usage: lightning COMMAND [--config NAME_OR_FILE] [--key=value ...]
+
+attnlab: train and compare attention mechanisms.
+
+commands:
+{commands}
+
+Start with `lightning fit --config quickstart`. `lightning COMMAND --help` lists a command's settings."""
+
+# Warnings about Lightning's own code, or about choices that attnlab makes on purpose.
+NEEDLESS_WARNINGS = (".*isinstance\\(treespec, LeafSpec\\)", "You have overridden `transfer_batch_to_device`")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 2 for a mistake in its input, and 1 for a run that failed."""
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        print(USAGE.format(commands="\n".join(f"  {name:<11}{text}" for name, (_, text) in COMMANDS.items())))
+        return 0
+    if command == "--version":
+        print(f"attnlab {metadata.version('attnlab')}")
+        return 0
+    if command not in COMMANDS:
+        close = difflib.get_close_matches(command, COMMANDS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(COMMANDS)}."
+        return _fail(f"Unknown command {command!r}. {hint}", 2)
+    try:
+        return _run(command, rest)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 130)
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    from attention import ConfigError
+    from datamodules import DataError
+    from lightning_modules.errors import RunError
+
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for pattern in NEEDLESS_WARNINGS:
+        warnings.filterwarnings("ignore", pattern)
+    try:
+        return int(
+            getattr(import_module(f"cli.{COMMANDS[command][0]}"), f"{command}_command")(arguments) or 0
+        )
+    except (ConfigError, DataError) as error:
+        return _fail(str(error), 2)
+    except RunError as error:
+        return _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

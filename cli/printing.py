@@ -1,0 +1,34 @@
+"""Tables on stdout."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_header=any(columns), pad_edge=False, show_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(Text(readable(cell)) for cell in row))  # As Text, brackets are not read as markup.
+    console = Console()
+    if not console.is_terminal:
+        console.width = 160
+    console.print(table)
+
+
+def print_values(values: Mapping[str, Any], keys: Iterable[str] | None = None) -> None:
+    """The given keys, or all, that have a value."""
+    print_table(("", ""), [(key, values[key]) for key in keys or values if values.get(key) is not None])
+
+
+def readable(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return "" if value is None else str(value)
+    if isinstance(value, int) or abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if value == 0 or abs(value) >= 1e-3 else f"{value:.1e}"

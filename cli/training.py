@@ -1,0 +1,49 @@
+"""`fit`, `validate` and `prepare`."""
+
+from cli.printing import print_values
+from datamodules.corpus import NOTABLE_OVERLAP
+from lightning_modules.experiment import Experiment, Outcome, evaluate, fit
+
+HEADLINES = (
+    "attention",
+    "kernel",
+    "params_total",
+    "cache_values_per_token",
+    "steps",
+    "tokens",
+    "tokens_per_second",
+    "mfu",
+    "val_loss",
+    "val_ppl",
+    "val_bpb",
+)
+FILES = ("summary.json", "config.yaml", "metrics.csv", "loss.png", "checkpoints/last.ckpt", "wandb")
+
+
+def fit_command(arguments: list[str]) -> None:
+    _report(fit(Experiment(arguments)))
+
+
+def validate_command(arguments: list[str]) -> None:
+    _report(evaluate(Experiment(arguments, "validate")))
+
+
+def prepare_command(arguments: list[str]) -> None:
+    data = Experiment(arguments, "prepare").datamodule
+    data.setup("fit")
+    print_values(data.summary())
+
+
+def _report(outcome: Outcome) -> None:
+    if outcome.summary is None:
+        return
+    if outcome.already_finished:
+        print(f"{outcome.folder.path} is finished, and was left as it is.")
+    print()
+    print_values(outcome.summary, HEADLINES)
+    if (overlap := outcome.summary["data"].get("validation_overlap", 0)) >= NOTABLE_OVERLAP:
+        print(f"Warning: {overlap:.0%} of the validation lines also occur in the training text.")
+    print()
+    for name in FILES:
+        if (path := outcome.folder.path / name).exists():
+            print(path)

@@ -1,0 +1,3 @@
+# MLA with an embedding gate on its keys and values.
+model:
+  attention: eg_mla

@@ -1,0 +1,3 @@
+# Grouped-query attention, by default with half as many key and value heads.
+model:
+  attention: gqa

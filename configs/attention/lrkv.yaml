@@ -1,0 +1,3 @@
+# One shared key and value head, with a low-rank correction for each query head.
+model:
+  attention: lrkv

@@ -1,0 +1,3 @@
+# Multi-head attention: a key and value head for each query head.
+model:
+  attention: mha

@@ -1,0 +1,3 @@
+# Multi-query attention: one key and value head.
+model:
+  attention: mqa

@@ -1,0 +1,1 @@
+"""Callbacks that log, show and save a run."""

@@ -1,0 +1,96 @@
+"""Progress as plain lines on stderr, which read the same in a terminal and in a log file."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, cast
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+if TYPE_CHECKING:
+    from lightning_modules.decoder_module import DecoderModule
+
+
+class ProgressLines(ProgressBar):
+    """Prints a line every few seconds, with an estimate of the time left.
+
+    Args:
+        seconds: The least time between two lines.
+    """
+
+    def __init__(self, seconds: float = 5.0) -> None:
+        super().__init__()
+        self.seconds = seconds
+        self._enabled = True
+        self._printed = self._evaluating_since = 0.0
+        self._origin: tuple[float, int] | None = None
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def print(self, *values: Any, **_: Any) -> None:
+        if self._enabled:
+            print(*values, file=sys.stderr, flush=True)
+            self._printed = time.monotonic()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast("DecoderModule", pl_module)
+        self._origin = None
+        self.print(
+            f"Training {module.architecture.attention.name}, {module.description.params_total:,} parameters, "
+            f"on {trainer.world_size} x {module.device.type} in {trainer.precision}. "
+            f"Kernel: {module.kernel_choice.name} ({module.kernel_choice.reason})."
+        )
+        if trainer.global_step:
+            self.print(f"Resuming at step {trainer.global_step}.")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        step, steps, now = trainer.global_step, trainer.max_steps, time.monotonic()
+        if trainer.fit_loop._should_accumulate() or not (self._origin is None or self._due or step == steps):
+            return
+        loss = float(cast("DecoderModule", pl_module).steps.loss)
+        line = f"{_step(trainer)}  loss {loss:.3f}"
+        if self._origin is None:
+            self._origin = now, step
+        elif step < steps:
+            line += _left(now - self._origin[0], step - self._origin[1], steps - step)
+        self.print(line)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluating_since = self._printed = time.monotonic()
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int, *_: Any
+    ) -> None:
+        self._evaluated("validation", index + 1, trainer.num_val_batches)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scores = cast("DecoderModule", pl_module).scores
+        if trainer.global_step and not trainer.sanity_checking:
+            shown = [
+                f"{name} {scores[name]:.3f}" for name in ("val_loss", "val_ppl", "val_bpb") if name in scores
+            ]
+            self.print("  ".join([_step(trainer), *shown]))
+
+    def _evaluated(self, task: str, done: int, batches: Any) -> None:
+        if self._due:
+            total = int(sum(batches) if isinstance(batches, list) else batches)
+            self.print(
+                f"{task} {done}/{total}{_left(time.monotonic() - self._evaluating_since, done, total - done)}"
+            )
+
+    @property
+    def _due(self) -> bool:
+        return self._enabled and time.monotonic() - self._printed >= self.seconds
+
+
+def _step(trainer: Trainer) -> str:
+    return f"step {trainer.global_step:>{len(str(trainer.max_steps))}}/{trainer.max_steps}"
+
+
+def _left(seconds: float, done: int, remaining: int) -> str:
+    return f"  {timedelta(seconds=round(seconds / done * remaining))} left"

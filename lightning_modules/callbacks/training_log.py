@@ -1,0 +1,129 @@
+"""Logs by optimizer step: loss, rate, gradient norm, tokens, speed and validation scores."""
+
+import math
+import time
+import warnings
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from lightning.fabric.utilities.throughput import get_available_flops
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_modules.errors import DivergedError
+
+if TYPE_CHECKING:
+    from lightning_modules.decoder_module import DecoderModule
+
+
+class TrainingLog(Callback):
+    """Speed counts the positions processed on all devices, padding too.
+
+    It leaves out validation, checkpoints, and the first step of a process, which compiles and warms up.
+
+    Attributes:
+        latest: The values of the last logged step.
+    """
+
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
+        self._positions, self._seconds = 0, 0.0
+        self._logged = (0, 0.0)
+        self._started: float | None = None
+        self._first_step = self._flops_per_token = 0
+        self._device = torch.device("cpu")
+        self._peak_flops: float | None = None
+
+    @property
+    def speed(self) -> dict[str, float | None]:
+        """Tokens per second and MFU of the whole run. MFU is None on hardware of unknown speed."""
+        return self._speed(self._positions, self._seconds)
+
+    def _speed(self, positions: int, seconds: float) -> dict[str, float | None]:
+        rate = positions / seconds if seconds else None
+        mfu = rate * self._flops_per_token / self._peak_flops if rate and self._peak_flops else None
+        return {"tokens_per_second": rate, "mfu": mfu}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast("DecoderModule", pl_module)
+        self._first_step, self._device = trainer.global_step, module.device
+        self._flops_per_token = module.description.flops_per_token
+        peak = peak_flops(module.device, module.compute_dtype)
+        self._peak_flops = peak and peak * trainer.world_size
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int
+    ) -> None:
+        if self._started is None and trainer.global_step > self._first_step:
+            self._started = self._now()
+        if self._started is not None:
+            self._positions += batch["inputs"].numel() * trainer.world_size
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.fit_loop._should_accumulate():
+            return
+        steps, step = cast("DecoderModule", pl_module).steps, trainer.global_step
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        due = step in (1, trainer.max_steps) or (every and step % every == 0)
+        if due or self._device.type == "cpu":
+            steps.require_finite(trainer)
+        if not due:
+            return
+        self._lap()
+        speed = self._speed(self._positions - self._logged[0], self._seconds - self._logged[1])
+        self._logged = self._positions, self._seconds
+        self.latest = {
+            "train_loss": float(steps.loss),
+            "lr": trainer.optimizers[0].param_groups[0]["lr"],
+            "grad_norm": float(steps.gradient_norm),
+        } | {name: value for name, value in speed.items() if value is not None}
+        trainer.callback_metrics["train_loss"] = steps.loss
+        write(trainer, self.latest)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pause()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking or trainer.state.fn != TrainerFn.FITTING:
+            return
+        scores = cast("DecoderModule", pl_module).scores
+        if not math.isfinite(scores.get("val_loss", 0.0)):
+            raise DivergedError("validation loss", trainer.global_step)
+        write(trainer, scores)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pause()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._pause()  # A checkpoint is about to be written.
+        return {"positions": self._positions, "seconds": self._seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._logged = self._positions, self._seconds = state_dict["positions"], state_dict["seconds"]
+
+    def _lap(self) -> None:
+        if self._started is not None:
+            now = self._now()
+            self._seconds, self._started = self._seconds + now - self._started, now
+
+    def _pause(self) -> None:
+        self._lap()
+        self._started = None
+
+    def _now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+
+def write(trainer: Trainer, values: dict[str, float]) -> None:
+    """Log values at the number of finished optimizer steps, with the tokens trained on."""
+    tokens = int(cast("DecoderModule", trainer.lightning_module).steps.tokens)
+    for logger in trainer.loggers:
+        logger.log_metrics({"tokens": tokens, **values}, step=trainer.global_step)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """What the maker states for one device, if Lightning knows it."""
+    with warnings.catch_warnings(action="ignore"):
+        return get_available_flops(device, dtype)

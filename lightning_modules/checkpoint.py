@@ -1,0 +1,81 @@
+"""The checkpoint file: Lightning's, with one more entry that makes it self-contained.
+
+`checkpoint["attnlab"]` holds plain data only: `format`, `architecture`, `tokenizer`, `context`,
+`document_mask`, `tokens` (targets trained on), `scores` (of the latest validation), `data` (a fingerprint)
+and `config` (the run's settings).
+"""
+
+import errno
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import CheckpointIO
+
+from attention import ConfigError, require
+from lightning_modules.errors import RunError
+from lightning_modules.files import replacing
+
+KEY = "attnlab"
+FORMAT = 1
+LAST = Path("checkpoints/last.ckpt")
+
+Checkpoint = dict[str, Any]
+
+
+def find_checkpoint(reference: str | Path) -> Path:
+    """A checkpoint itself, or the last one of a run folder."""
+    path = Path(reference).expanduser()
+    require(path.exists(), f"There is no checkpoint or run folder at {path}.")
+    if path.is_dir():
+        require((path / LAST).exists(), f"{path} is not a run folder with a checkpoint: it has no {LAST}.")
+        return path / LAST
+    return path
+
+
+def read_checkpoint(path: Path, mapped: bool = True) -> Checkpoint:
+    """Read a checkpoint without running any code in it. Mapped tensors are read only when used."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except PermissionError as error:
+        raise ConfigError(f"Cannot read {path}: permission denied.") from error
+    except Exception as error:  # A damaged archive raises whatever its parser trips on.
+        raise ConfigError(
+            f"{path} is truncated, damaged or not an attnlab checkpoint. Restore it from a copy."
+        ) from error
+    require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not an attnlab checkpoint.")
+    found = checkpoint[KEY]["format"]
+    require(
+        found <= FORMAT,
+        f"{path} has the newer checkpoint format {found}, and this attnlab reads up to {FORMAT}. "
+        "Upgrade attnlab.",
+    )
+    return dict(checkpoint)
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Lightning stages a checkpoint in TMPDIR, from where a kill or a full disk can destroy the last one."""
+
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: Any = None) -> None:
+        try:
+            with replacing(Path(path)) as file:
+                torch.save(checkpoint, file)
+        except (OSError, RuntimeError) as error:
+            raise write_error(Path(path), error) from error
+
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> Checkpoint:
+        # Not mapped: the optimizer would keep the file open, and its state would live in it.
+        return read_checkpoint(Path(path), mapped=False)
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+def write_error(path: Path, error: BaseException) -> RunError:
+    # torch's zip writer hides the system's error behind one of its own.
+    cause = error.__context__ if isinstance(error.__context__, OSError) else error
+    reason = os.strerror(cause.errno or errno.EIO) if isinstance(cause, OSError) else str(cause)
+    return RunError(f"Cannot write the checkpoint {path}: {reason}. The previous one is untouched.")

@@ -1,0 +1,207 @@
+"""LightningCLI, taught attnlab's names, packaged configs and stricter errors."""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from attention import ConfigError, require, resolve
+from attention.recipe import parameters_of
+from datamodules import Corpus
+from lightning_modules.checkpoint import KEY, find_checkpoint, read_checkpoint
+from lightning_modules.decoder_module import DecoderModule
+from lightning_modules.experiment.assignments import (
+    FLAG,
+    SWITCHES,
+    Assignment,
+    assignments_of,
+    read_assignments,
+)
+from lightning_modules.experiment.choices import ATTENTION, choose_attention, choose_class
+from lightning_modules.experiment.config_files import suggestion
+from lightning_modules.language_model import LanguageModel
+from lightning_modules.models import open_model
+from lightning_modules.settings import flatten, refuse_conflicts
+from lightning_modules.trainer import DEFAULTS
+
+
+class Experiment(LightningCLI):
+    """Parsed settings, with the module and the DataModule made from them. Nothing is read or built yet.
+
+    Args:
+        arguments: Flags, as on the command line.
+        command: The command that they belong to.
+        overrides: Settings that come after the flags, nested or dotted.
+
+    Attributes:
+        settings: Every setting as plain data, as in `config.yaml`.
+    """
+
+    model: DecoderModule
+
+    def __init__(
+        self, arguments: Sequence[str] = (), command: str = "fit", overrides: Mapping[str, Any] | None = None
+    ) -> None:
+        self.command = command
+        given = read_assignments(arguments) + assignments_of(overrides or {}, "the overrides")
+        assignments, fixed, owner = _with_stored_settings(given, command)
+        self.attention, assignments = choose_attention(assignments)
+        self._assignments = [
+            one for one in assignments if one.key not in ("model.class_path", "data.class_path")
+        ]
+        self._fixed, self._owner = fixed, owner
+        super().__init__(
+            choose_class(assignments, "model", LanguageModel, DecoderModule, "lightning_modules"),
+            choose_class(assignments, "data", Corpus, LightningDataModule, "datamodules"),
+            trainer_defaults=DEFAULTS,
+            seed_everything_default=0,
+            parser_kwargs={
+                "prog": f"lightning {command}",
+                "description": "--config takes a file or a packaged name, and may repeat. The last wins.",
+                "exit_on_error": False,
+                "allow_abbrev": False,
+            },
+            run=False,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--run_dir", type=str | None, help="Folder of the results. The same command there resumes.")
+        add("--ckpt_path", type=str | None, help="A checkpoint or run folder to continue or evaluate.")
+        add(
+            "--checkpoint_every",
+            type=int,
+            default=500,
+            help="Steps between checkpoints; 0 for only the last.",
+        )
+        add("--wandb", type=bool, default=True, help="Log to Weights & Biases, offline if there is no key.")
+        add("--wandb_project", type=str | None, help="By default $WANDB_PROJECT, else attnlab.")
+        add("--wandb_group", type=str | None, help="By default the attention's name.")
+
+        parser.add_class_arguments(self._model_class, "model", skip={"attention"}, fail_untyped=False)
+        add("--model.attention.name", type=str, default=self.attention, help="Or --model.attention=NAME.")
+        variant = resolve(self.attention)[1]
+        parser.add_class_arguments(
+            variant, "model.attention", skip={1}, instantiate=False, fail_untyped=False
+        )
+        parser.add_class_arguments(self._datamodule_class, "data", fail_untyped=False)
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{key}": value for key, value in DEFAULTS.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        known = {action.dest for action in parser._actions} | set(SWITCHES)
+        flags = []
+        for one in self._assignments:
+            self._require_known(one, known)
+            if one.key in ("model.help", "data.help", f"{ATTENTION}help"):
+                flags.append("--help")
+            elif one.origin != FLAG:
+                flags.append("--config=" + json.dumps({one.key: one.value}, default=str))
+            else:
+                flags.append(f"--{one.key}" if one.value is None else f"--{one.key}={one.value}")
+        try:
+            self.config = parser.parse_args(flags)
+        except argparse.ArgumentError as error:
+            raise ConfigError(_shortened(str(error))) from error
+        require(self.config.checkpoint_every >= 0, "--checkpoint_every must not be negative.")
+
+    def _require_known(self, one: Assignment, known: set[str]) -> None:
+        key = one.key.removesuffix("+")
+        parents = {key.rsplit(".", cut)[0] for cut in range(1, key.count(".") + 1)}
+        # What lies below a class or a mapping is the parser's to check.
+        open_ended = {
+            name
+            for name in parents & known
+            if not any(k.startswith(f"{name}.") for k in known - {f"{name}.help"})
+        }
+        if key in known or open_ended or key in ("model.help", "data.help", f"{ATTENTION}help"):
+            return
+        if key.startswith(ATTENTION):
+            taken = ", ".join(parameters_of(resolve(self.attention)[1])) or "none"
+            raise ConfigError(
+                f"The attention {self.attention} has no argument {key.removeprefix(ATTENTION)!r} "
+                f"(in {one.origin}). It takes: {taken}."
+            )
+        hint = suggestion(key, known) or f" `lightning {self.command} --help` lists them."
+        raise ConfigError(f"Unknown setting {key} in {one.origin}.{hint}")
+
+    def instantiate_classes(self) -> None:
+        self.settings: dict[str, Any] = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+        for section, chosen in (("model", self._model_class), ("data", self._datamodule_class)):
+            if chosen not in (LanguageModel, Corpus):
+                self.settings[section] = {"class_path": _class_path(chosen), **self.settings[section]}
+        refuse_conflicts(flatten(self.settings), self._fixed, self._owner, "Leave them out.")
+
+        config = self.config.clone()
+        config.model.attention = None
+        config.model.__dict__["attention"] = self.settings["model"]["attention"]
+        self.config_init = self.parser.instantiate(config)
+        self.model, self.datamodule = self.config_init.model, self.config_init.data
+        self.model.config = self.settings
+        self.model.bind(self.datamodule)
+
+    @property
+    def trainer_settings(self) -> dict[str, Any]:
+        return dict(vars(self.config_init.trainer))
+
+
+def _with_stored_settings(
+    given: list[Assignment], command: str
+) -> tuple[list[Assignment], dict[str, Any], str]:
+    """Put a checkpoint's settings, or a MODEL's architecture, before the given ones.
+
+    Returns the assignments, the flat settings that they must not change, and whose those are.
+    """
+    last = {one.key: one.value for one in given if one.value not in (None, "null")}
+    checkpoint, pretrained = last.get("ckpt_path"), last.get("model.pretrained")
+    if command != "fit" and not checkpoint and "run_dir" in last:
+        folder = Path(last["run_dir"]).expanduser()
+        # A fine-tuned run's own config names the MODEL that it started from, which is not the one to score.
+        if (folder / "checkpoints/last.ckpt").exists():
+            checkpoint = str(folder)
+    reference = checkpoint or pretrained
+    if not reference:
+        return given, {}, ""
+
+    model = open_model(reference)
+    architecture = model.architecture.to_dict()
+    del architecture["vocab_size"]
+    stored: dict[str, Any] = {"model": architecture | {"document_mask": model.document_mask}}
+    before, after = assignments_of(stored, reference), []
+    if checkpoint:
+        config = read_checkpoint(find_checkpoint(checkpoint))[KEY]["config"]
+        sections = ("seed_everything", "model", "data")
+        inherited = {key: value for key, value in config.items() if key in sections}
+        if command == "fit":
+            trainer = config.get("trainer", {})
+            inherited["trainer"] = {
+                key: trainer[key] for key in ("max_steps", "gradient_clip_val") if key in trainer
+            }
+        else:
+            after = [Assignment("model.pretrained", str(checkpoint), "the checkpoint")]
+        before += assignments_of(inherited, reference)
+    return before + given + after, flatten({"model": architecture}), str(reference)
+
+
+def _class_path(chosen: Any) -> str:
+    package = chosen.__module__.partition(".")[0]
+    return cast(
+        str,
+        chosen.__name__
+        if package in ("lightning_modules", "datamodules")
+        else f"{chosen.__module__}.{chosen.__name__}",
+    )
+
+
+def _shortened(message: str) -> str:
+    """jsonargparse lists every member of a union type that the value failed."""
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    return " ".join(lines)[:600]

@@ -1,0 +1,158 @@
+"""Carries out an experiment, and leaves its results in the run folder."""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import Logger
+
+from attention import require
+from lightning_modules.callbacks.checkpoints import Checkpoints
+from lightning_modules.callbacks.training_log import TrainingLog
+from lightning_modules.experiment.experiment import Experiment
+from lightning_modules.experiment.resume import find_start, require_same_data
+from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.figures import draw_loss
+from lightning_modules.files import write_text
+from lightning_modules.loggers import MetricsFile, WandbLog
+from lightning_modules.trainer import as_list, make_trainer
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run's folder and the content of its `summary.json`, which only the first rank has."""
+
+    folder: RunFolder
+    summary: dict[str, Any] | None
+    already_finished: bool = False
+
+
+def fit(experiment: Experiment) -> Outcome:
+    """Train, continuing from the run folder's checkpoint if it has one."""
+    model, settings = experiment.model, experiment.settings
+    folder = RunFolder.at(settings["run_dir"], experiment.attention)
+    callbacks: list[Callback] = [log := TrainingLog()]
+    if settings["trainer"]["enable_checkpointing"] is not False:
+        # First, so that the log's clock starts after a checkpoint is written.
+        callbacks.insert(0, Checkpoints(folder.path, settings["checkpoint_every"]))
+    trainer = _trainer(experiment, folder, callbacks)
+    require(trainer.max_steps > 0, f"--trainer.max_steps must be 1 or more, not {trainer.max_steps}.")
+    find_start(experiment, folder)  # A conflict shows before the text is prepared.
+    _prepare(experiment, trainer, "fit")
+
+    with _owning(folder, trainer):
+        start = find_start(experiment, folder)
+        require_same_data(experiment, start)
+        if start.finished:
+            return Outcome(folder, folder.read_summary() if trainer.is_global_zero else None, True)
+        with _logging(experiment, folder, trainer, start.step):
+            trainer.fit(model, datamodule=experiment.datamodule, ckpt_path=start.checkpoint)
+        if not trainer.is_global_zero:
+            return Outcome(folder, None)
+        if folder.metrics.exists():
+            draw_loss(folder.metrics, experiment.attention)
+        results = {"steps": trainer.global_step, "tokens": int(model.steps.tokens), **log.speed}
+        return _conclude(experiment, folder, trainer, results)
+
+
+def evaluate(experiment: Experiment) -> Outcome:
+    """Run `validate`, `test` or `predict`. A training run's folder gets a subfolder for the results."""
+    model, command = experiment.model, experiment.command
+    folder = RunFolder.at(experiment.settings["run_dir"], command)
+    if folder.checkpoint.exists() or (folder.summary.exists() and "steps" in folder.read_summary()):
+        folder = RunFolder(folder.path / command)
+    trainer = _trainer(experiment, folder, [])
+    if model.pretrained is None and trainer.is_global_zero:
+        print(
+            "Warning: these weights are untrained. Pass --ckpt_path or --model.pretrained.", file=sys.stderr
+        )
+    _prepare(experiment, trainer, command)
+
+    with _owning(folder, trainer):
+        with _logging(experiment, folder, trainer, 0):
+            trainer.validate(model, datamodule=experiment.datamodule, verbose=False)
+        if not trainer.is_global_zero:
+            return Outcome(folder, None)
+        return _conclude(experiment, folder, trainer, {"model": experiment.settings["model"]["pretrained"]})
+
+
+def _trainer(experiment: Experiment, folder: RunFolder, callbacks: list[Callback]) -> Trainer:
+    settings = experiment.trainer_settings
+    settings["callbacks"] = [*as_list(settings["callbacks"]), *callbacks]
+    settings["logger"] = [
+        logger for logger in as_list(settings["logger"]) if isinstance(logger, Logger)
+    ] or False
+    settings["default_root_dir"] = settings["default_root_dir"] or folder.path
+    return make_trainer(**settings)
+
+
+def _prepare(experiment: Experiment, trainer: Trainer, stage: str) -> None:
+    """Done before the ranks meet, so that they wait for the text on a file lock, which never times out."""
+    experiment.model.trainer = experiment.datamodule.trainer = trainer
+    if trainer.world_size == 1:
+        experiment.model.choose_kernel(trainer.strategy.root_device, experiment.model.compute_dtype)
+    experiment.datamodule.setup(stage)
+
+
+def _owning(folder: RunFolder, trainer: Trainer) -> Any:
+    return folder.lock() if trainer.is_global_zero else nullcontext()
+
+
+@contextmanager
+def _logging(experiment: Experiment, folder: RunFolder, trainer: Trainer, step: int) -> Iterator[None]:
+    settings = experiment.settings | {"run_dir": str(folder.path)}
+    loggers: list[Logger] = [MetricsFile(folder.metrics, step)]
+    wandb = None
+    if trainer.is_global_zero:
+        if settings["wandb"]:
+            wandb = _wandb(experiment, folder, same_run=step > 0 or folder.read_config() == settings)
+            loggers.append(wandb)
+        folder.write_config(settings)
+    trainer.loggers = [*loggers, *trainer.loggers]
+    succeeded = False
+    try:
+        yield
+        succeeded = True
+    finally:
+        if wandb is not None:
+            wandb.finish(succeeded)
+
+
+def _wandb(experiment: Experiment, folder: RunFolder, same_run: bool) -> WandbLog:
+    settings, id_file = experiment.settings, folder.path / "wandb" / "run_id"
+    if not (same_run and id_file.exists() and experiment.command == "fit"):
+        write_text(id_file, secrets.token_hex(6))
+    name = folder.path.resolve().name
+    return WandbLog(
+        folder.path,
+        id=id_file.read_text(),
+        name=name if name.startswith(experiment.attention) else f"{experiment.attention}-{name}",
+        project=settings["wandb_project"] or os.environ.get("WANDB_PROJECT", "attnlab"),
+        group=settings["wandb_group"] or experiment.attention,
+        job_type=experiment.command,
+        config={"attention": experiment.attention, **asdict(experiment.model.description), **settings},
+    )
+
+
+def _conclude(
+    experiment: Experiment, folder: RunFolder, trainer: Trainer, results: dict[str, Any]
+) -> Outcome:
+    model = experiment.model
+    summary = {
+        "attention": experiment.attention,
+        "kernel": model.kernel_choice.name,
+        "kernel_reason": model.kernel_choice.reason,
+        **results,
+        **model.scores,
+        **asdict(model.description),
+        "seed": model.seed,
+        "precision": trainer.precision,
+        "world_size": trainer.world_size,
+        "data": experiment.datamodule.summary(),
+    }
+    return Outcome(folder, folder.write_summary(summary, trainer.strategy.root_device))

@@ -1,0 +1,55 @@
+"""How every figure looks and is saved, and the loss curve of a run."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+# Okabe and Ito's colours, which people with any common colour blindness can tell apart.
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+
+
+def new_figure(panels: int = 1, size: tuple[float, float] = (5.2, 3.6)) -> tuple["Figure", list["Axes"]]:
+    """A row of panels of this size in inches. It needs no display, and pyplot never sees it."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(size[0] * panels, size[1]), layout="constrained")
+    row = list(figure.subplots(1, panels, squeeze=False)[0])
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25, linewidth=0.6)
+    return figure, row
+
+
+def save_figure(figure: "Figure", numbers: "DataFrame", stem: Path) -> None:
+    """Write PNG and PDF, with the numbers beside them as CSV."""
+    import matplotlib
+
+    figure.savefig(stem.with_suffix(".png"), dpi=160)
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default Type 3 fonts.
+        figure.savefig(stem.with_suffix(".pdf"))
+    numbers.to_csv(stem.with_suffix(".csv"), index=False)
+
+
+def draw_loss(metrics: Path, title: str) -> None:
+    """Draw `loss.png` beside a `metrics.csv`."""
+    import pandas
+    from matplotlib.ticker import EngFormatter
+
+    numbers = pandas.read_csv(metrics).reindex(columns=["step", "tokens", "train_loss", "val_loss"])
+    figure, (axes,) = new_figure()
+    for column, label, style, colour in (
+        ("train_loss", "training batch", ".-", PALETTE[0]),
+        ("val_loss", "validation", "o--", PALETTE[1]),
+    ):
+        points = numbers.dropna(subset=column)
+        if len(points):
+            axes.plot(points["tokens"], points[column], style, color=colour, label=label, markersize=4)
+    axes.set(xlabel="training tokens", ylabel="loss (nats per token)")
+    axes.set_title(title, parse_math=False)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.legend(frameon=False)
+    save_figure(figure, numbers, metrics.with_name("loss"))

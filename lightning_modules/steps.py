@@ -1,0 +1,88 @@
+"""Makes an optimizer step the same however its batch is split over devices and accumulation."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_modules.errors import DivergedError
+from lightning_modules.optimizer import gradients
+from lightning_modules.shards import local
+
+# Until a step's targets are counted, its loss is in units of this many, which keeps fp16 gradients in range.
+UNIT = 1024
+
+
+class Steps:
+    """Weighs every target alike. Lightning would average the micro-batches' means.
+
+    All values stay on the device, so that a step never waits for it.
+
+    Attributes:
+        loss: Nats per target in the last step, over all ranks.
+        gradient_norm: Of the last step, before clipping.
+        tokens: Targets trained on so far.
+    """
+
+    def __init__(self) -> None:
+        self.loss = self.gradient_norm = torch.tensor(torch.nan)
+        self.tokens = torch.tensor(0)
+        self._finite = torch.tensor(True)
+        self._parts: list[Tensor] = []
+
+    def add(self, nats: Tensor, targets: Tensor) -> Tensor:
+        """Count a micro-batch, and return the loss to differentiate."""
+        self._parts.append(torch.stack([nats.detach().double(), targets.double()]))
+        return nats / UNIT
+
+    def finish(self, trainer: Trainer, network: nn.Module) -> None:
+        """After the last backward pass, turn the gradient into that of the mean over the step's targets."""
+        nats, targets = trainer.strategy.reduce(torch.stack(self._parts).sum(dim=0), reduce_op="sum")
+        self._parts.clear()
+        self.tokens = self.tokens + targets.long()
+        targets = targets.clamp(min=1)
+        self.loss = nats / targets
+        self._finite = self._finite & self.loss.isfinite()
+        # Lightning has divided by the accumulation, and the strategy by the ranks.
+        divisors = UNIT * trainer.accumulate_grad_batches * trainer.world_size
+        _scale(gradients(network.parameters()), divisors / targets)
+
+    def clip(self, trainer: Trainer, network: nn.Module, limit: float | None, by_value: bool) -> None:
+        """Measure the gradient, and clip it if there is a limit. Lightning cannot do so for shards."""
+        parts = gradients(network.parameters())
+        self.gradient_norm = nn.utils.get_total_norm(parts)
+        if isinstance(next(network.parameters()), DTensor):
+            self.gradient_norm = trainer.strategy.reduce(self.gradient_norm**2, reduce_op="sum").sqrt()
+        if limit and by_value:
+            for part in parts:
+                part.clamp_(-limit, limit)
+        elif limit:
+            _scale(parts, (limit / (self.gradient_norm + 1e-6)).clamp(max=1))
+
+    def require_finite(self, trainer: Trainer, network: nn.Module | None = None) -> None:
+        """Raise on every rank if any loss so far, or a weight, is not finite. This waits for the device."""
+        if not self._finite:
+            raise DivergedError("loss", trainer.global_step)
+        if network is not None:
+            finite = torch.stack([local(p.detach()).isfinite().all() for p in network.parameters()]).all()
+            if trainer.strategy.reduce((~finite).float(), reduce_op="sum"):
+                raise DivergedError("weights", trainer.global_step)
+
+
+def _scale(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor.to(tensors[0].dtype))
+
+
+def restore_step(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Continue at the checkpoint's step, as if the run had always had today's accumulation.
+
+    Lightning's own loop state counts micro-batches, so it is dropped.
+    """
+    checkpoint.pop("loops", None)
+    step, loop = checkpoint["global_step"], trainer.fit_loop.epoch_loop
+    loop._batches_that_stepped = step
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    batches = loop.batch_progress.total
+    batches.ready = batches.completed = step * trainer.accumulate_grad_batches

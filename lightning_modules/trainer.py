@@ -1,0 +1,81 @@
+"""Lightning's Trainer, with attnlab's defaults and with intervals counted in optimizer steps."""
+
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.plugins import CheckpointIO
+
+from attention import ConfigError, require
+from lightning_modules.callbacks.progress import ProgressLines
+from lightning_modules.checkpoint import AtomicCheckpointIO
+
+DEFAULTS: dict[str, Any] = {
+    "max_steps": 200,
+    "gradient_clip_val": 1.0,
+    "log_every_n_steps": 10,
+    "check_val_every_n_epoch": None,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+}
+EPOCH_SETTINGS = (
+    "max_epochs",
+    "min_epochs",
+    "check_val_every_n_epoch",
+    "limit_train_batches",
+    "overfit_batches",
+)
+
+
+def make_trainer(**settings: Any) -> Trainer:
+    """Takes the arguments of `lightning.Trainer`.
+
+    `val_check_interval` counts optimizer steps and `limit_val_batches` whole batches, so that neither
+    depends on the accumulation. Precision is bf16-mixed on a GPU that has it, and fp32 elsewhere.
+    """
+    settings = DEFAULTS | settings
+    for name in EPOCH_SETTINGS:
+        require(
+            not settings.get(name),
+            f"--trainer.{name} does not apply: batches run on without epochs. "
+            "Use --trainer.max_steps and --trainer.val_check_interval.",
+        )
+    accumulation = settings.get("accumulate_grad_batches", 1)
+    require(accumulation >= 1, f"--trainer.accumulate_grad_batches must be at least 1, not {accumulation}.")
+    interval = settings.get("val_check_interval")
+    require(
+        not isinstance(interval, int | float) or (isinstance(interval, int) and interval > 0),
+        f"--trainer.val_check_interval is a whole number of steps, not {interval}.",
+    )
+    for name in ("val_check_interval", "limit_val_batches"):
+        if isinstance(settings.get(name), int):
+            settings[name] *= accumulation
+
+    if settings.get("accelerator", "auto") == "auto":
+        # Not Apple's MPS, which has no float64 for the metrics.
+        settings["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    if settings.get("precision") is None and settings["accelerator"] in ("cuda", "gpu"):
+        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        settings["precision"] = "bf16-mixed" if has_bf16 else None
+
+    plugins = settings["plugins"] = as_list(settings.get("plugins"))
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        plugins.append(AtomicCheckpointIO())
+    callbacks = settings["callbacks"] = as_list(settings.get("callbacks"))
+    if settings.get("enable_progress_bar") is not False and not any(
+        isinstance(c, ProgressBar) for c in callbacks
+    ):
+        callbacks.append(ProgressLines())
+    # Lightning's default ModelCheckpoint waits for the end of an epoch.
+    settings["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
+    try:
+        return Trainer(**settings)
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise ConfigError(f"The trainer's settings cannot work: {error}") from error
+
+
+def as_list(value: Any) -> list[Any]:
+    """Lightning takes one object, a list or nothing for several settings."""
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []

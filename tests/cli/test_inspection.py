@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from attention import available
+from cli.main import COMMANDS
+from lightning_modules.experiment.config_files import packaged_configs
+
+
+def described(lightning, *flags):
+    return json.loads(lightning("describe", *flags, "--json").out)
+
+
+def test_describe_gives_the_papers_cache_sizes(lightning):
+    def cache(config, *flags):
+        return described(lightning, f"--config=scale/{config}", *flags)["cache_values_per_token"]
+
+    assert cache("eg_mla_base", "--model.attention=mha") == 18_432
+    assert cache("eg_mla_base") == 3_840
+    assert cache("eg_mla_base", "--model.attention.kv_rank=64") == 1_536
+    assert round(cache("lrkv_128m") / cache("lrkv_128m", "--model.attention=mha"), 3) == 0.526
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in packaged_configs() if name.startswith(("attention", "data"))]
+)
+def test_packaged_parts_combine_with_the_quickstart(lightning, name):
+    found = described(lightning, "--config=quickstart", f"--config={name}", "--data.vocab_size=2048")
+    assert found["attention"] == (name.removeprefix("attention/") if "attention" in name else "mha")
+
+
+@pytest.mark.parametrize(("size", "share"), [("1.2b", 0.482), ("2.5b", 0.485)])
+def test_the_larger_lrkv_configs_have_the_papers_share(lightning, size, share):
+    ours, full = (
+        described(lightning, f"--config=scale/lrkv_{size}", *flags)["cache_values_per_token"]
+        for flags in ([], ["--model.attention=mha"])
+    )
+    assert ours / full == pytest.approx(share, abs=5e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_largest_model_is_described_in_little_memory():
+    # The kernel's high-water mark of this process alone: `getrusage` would inherit pytest's.
+    peak = "open('/proc/self/status').read().split('VmHWM:')[1].split()[0]"
+    script = f"import cli.main; cli.main.main(); print({peak})"
+    command = [sys.executable, "-c", script, "describe", "--config=scale/lrkv_6.3b", "--json"]
+    described, _, kilobytes = subprocess.check_output(command, text=True).strip().rpartition("\n")
+    assert round(json.loads(described)["params_total"] / 1e9, 1) == 6.3
+    assert int(kilobytes) * 1024 < 2e9
+
+
+def test_list_shows_attentions_kernels_and_configs(lightning):
+    first_words = {line.split()[0] for line in lightning("list").out.splitlines() if line.strip()}
+    assert {*available(), "xformers", "sdpa", "eager", *packaged_configs()} <= first_words
+
+
+def test_help_lists_the_commands_without_importing_torch():
+    script = "import sys, cli.main; cli.main.main(['--help']); assert 'torch' not in sys.modules"
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert all(f"\n  {command} " in output for command in COMMANDS)
+
+
+def test_an_unknown_command_exits_2(lightning):
+    assert "Did you mean fit?" in lightning("fitt", status=2).err

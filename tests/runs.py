@@ -1,0 +1,41 @@
+"""Made-up text, and readers of a run folder."""
+
+import csv
+import json
+import random
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+LIGHTNING = str(Path(sys.executable).with_name("lightning"))
+
+
+def stories(count: int, seed: int) -> str:
+    """Documents of unequal length from a small grammar, which a tiny model can learn."""
+    generator = random.Random(seed)
+    who, did = ["the cat", "a naïve dog", "my aunt", "the pilot"], ["saw", "fed", "painted", "followed"]
+
+    def sentence():
+        return f"{generator.choice(who)} {generator.choice(did)} {generator.choice(who)}.\n"
+
+    texts = ("".join(sentence() for _ in range(generator.randint(1, 5))) for _ in range(count))
+    return "".join(f"Story {seed}-{number}\n{text}<|endoftext|>\n" for number, text in enumerate(texts))
+
+
+def summary(folder) -> dict:
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def metrics(folder) -> list[dict[str, float]]:
+    with Path(folder, "metrics.csv").open() as file:
+        return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+def checkpoint(folder) -> dict:
+    return torch.load(Path(folder, "checkpoints/last.ckpt"), weights_only=True)
+
+
+def weights(folder) -> dict[str, torch.Tensor]:
+    return checkpoint(folder)["state_dict"]
