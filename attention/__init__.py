@@ -3,9 +3,10 @@
 from attention import variants as variants
 from attention.base import Attention, Context
 from attention.cache import Cache, Memory
-from attention.errors import ConfigError, require
+from attention.errors import ConfigError, PluginError, require
 from attention.kernels import Kernel, Mask
 from attention.norm import RMSNorm
+from attention.plugins import Origin, load_plugin, origin_of
 from attention.recipe import Recipe
 from attention.registry import available, register, resolve
 from attention.spec import LayerSpec
@@ -20,11 +21,15 @@ __all__ = [
     "LayerSpec",
     "Mask",
     "Memory",
+    "Origin",
+    "PluginError",
     "RMSNorm",
     "Recipe",
     "Rotary",
     "Tokens",
     "available",
+    "load_plugin",
+    "origin_of",
     "register",
     "require",
     "resolve",

@@ -9,3 +9,7 @@ def require(condition: object, message: str) -> None:
     """Raise a `ConfigError` unless the condition holds."""
     if not condition:
         raise ConfigError(message)
+
+
+class PluginError(ConfigError):
+    """A plugin's own code failed as it was imported. `__cause__` holds that error and its traceback."""

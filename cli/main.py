@@ -3,6 +3,7 @@
 import difflib
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -13,6 +14,9 @@ COMMANDS = {
     "validate": ("training", "Score a model on validation text"),
     "prepare": ("training", "Tokenise a corpus ahead of a run"),
     "describe": ("inspection", "Count a model's parameters, cache and FLOPs without building it"),
+    "check": ("check", "Test an attention against the plugin contract"),
+    "generate": ("generate", "Continue a prompt with a model"),
+    "export": ("export", "Write a model as a Hugging Face folder"),
     "list": ("inspection", "Show the attentions, the kernels usable here and the packaged configs"),
 }
 
@@ -49,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, arguments: list[str]) -> int:
-    from attention import ConfigError
+    from attention import ConfigError, PluginError
     from datamodules import DataError
     from lightning_modules.errors import RunError
 
@@ -62,6 +66,8 @@ def _run(command: str, arguments: list[str]) -> int:
             getattr(import_module(f"cli.{COMMANDS[command][0]}"), f"{command}_command")(arguments) or 0
         )
     except (ConfigError, DataError) as error:
+        if isinstance(error, PluginError):
+            traceback.print_exception(error.__cause__)
         return _fail(str(error), 2)
     except RunError as error:
         return _fail(str(error), 1)

@@ -1,6 +1,6 @@
 """The checkpoint file: Lightning's, with one more entry that makes it self-contained.
 
-`checkpoint["attnlab"]` holds plain data only: `format`, `architecture`, `tokenizer`, `context`,
+`checkpoint["attnlab"]` holds plain data only: `format`, `architecture`, `plugin`, `tokenizer`, `context`,
 `document_mask`, `tokens` (targets trained on), `scores` (of the latest validation), `data` (a fingerprint)
 and `config` (the run's settings).
 """

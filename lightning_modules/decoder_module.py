@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -12,8 +12,9 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from attention import Recipe, require
+from attention import Recipe, origin_of, require
 from attention.kernels import BACKENDS, KernelChoice, KernelName, choose_kernel
+from attention.plugins import name_for
 from datamodules import Batch, Tokenizer
 from decoder import Architecture, Decoder, Description, LayerGroups, Shape, describe
 from lightning_modules.callbacks.training_log import TrainingLog
@@ -48,7 +49,7 @@ class DecoderModule(LightningModule):
     """Trains a decoder on the targets of its batches.
 
     Args:
-        attention: A name, or a mapping of `name` and the attention's arguments.
+        attention: A name or a class path, or a mapping of that `name` and the attention's arguments.
         shape: The sizes of the decoder.
         layer_groups: What neighbouring layers share.
         window: Keys that a query sees, itself included. A list is a pattern that repeats over the layers,
@@ -88,11 +89,15 @@ class DecoderModule(LightningModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
+        recipe = {"name": attention} if isinstance(attention, str) else dict(attention)
+        if "name" in recipe:
+            recipe["name"] = name_for(recipe["name"])
         # The vocabulary is the data's to say.
-        self.architecture = Architecture(Recipe.parse(attention), 1, shape, layer_groups, window)
+        self.architecture = Architecture(Recipe.parse(recipe), 1, shape, layer_groups, window)
         self.pretrained = None if pretrained is None else open_model(pretrained)
         if self.pretrained is not None:
             self._adopt(self.pretrained.architecture, str(pretrained))
+        self.origin = origin_of(self.architecture.attention.name)
         self.document_mask, self.kernel = document_mask, kernel
         self.optimizer_settings, self.schedule = optimizer, schedule
         self.activation_checkpointing, self.compile_blocks = activation_checkpointing, compile
@@ -248,6 +253,7 @@ class DecoderModule(LightningModule):
         checkpoint[KEY] = {
             "format": FORMAT,
             "architecture": self.architecture.to_dict(),
+            "plugin": self.origin and asdict(self.origin),
             "tokenizer": self.data.tokenizer.to_dict(),
             "context": self.data.context,
             "document_mask": self.document_mask,

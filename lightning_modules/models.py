@@ -1,13 +1,17 @@
 """The one loader for MODEL: a run folder or a checkpoint."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from attention import Origin, origin_of, require
 from attention.kernels import BACKENDS, choose_kernel
+from attention.registry import is_known
 from datamodules import Tokenizer
 from decoder import Architecture, Decoder
 from lightning_modules.checkpoint import KEY, find_checkpoint, read_checkpoint
@@ -42,6 +46,7 @@ def open_model(reference: str | Path) -> StoredModel:
     """Find a MODEL and read its settings and tokenizer."""
     checkpoint = read_checkpoint(find_checkpoint(reference))
     stored = checkpoint[KEY]
+    require_plugin(stored["architecture"]["attention"]["name"], stored["plugin"], reference)
     weights = {name.removeprefix("decoder."): t for name, t in checkpoint["state_dict"].items()}
     return StoredModel(
         Architecture.from_dict(stored["architecture"]),
@@ -50,6 +55,19 @@ def open_model(reference: str | Path) -> StoredModel:
         lambda: weights,
         stored["document_mask"],
     )
+
+
+def require_plugin(name: str, stored: Mapping[str, Any] | None, model: str | Path) -> None:
+    """Say how to supply a stored model's attention if it is missing. Nothing that the model names is run."""
+    if stored is None:
+        return
+    origin = Origin(**stored)
+    require(is_known(name), f"{model} uses the attention {name!r}, which is a plugin. {origin.remedy}")
+    current = origin_of(name)
+    if origin.digest and (current is None or current.digest not in (None, origin.digest)):
+        warnings.warn(
+            f"The code of the attention {name!r} has changed since {model} was trained.", stacklevel=2
+        )
 
 
 def load_model(
