@@ -84,7 +84,7 @@ def _run_file(path: Path) -> ModuleType:
         specification = util.spec_from_file_location(name, path)
         assert specification is not None
         module = sys.modules[name] = util.module_from_spec(specification)
-        _search_last(path.parent)
+        search_last(path.parent)
         try:
             # From the source: cached bytecode misses an edit within a second of the last one.
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
@@ -98,7 +98,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _import(name: str) -> ModuleType:
-    _search_last(Path.cwd())
+    search_last(Path.cwd())
     try:
         return import_module(name)
     except Exception as error:
@@ -109,8 +109,8 @@ def _import(name: str) -> ModuleType:
         raise PluginError(f"The plugin {name} failed to load.") from error
 
 
-def _search_last(folder: Path) -> None:
-    """Let a plugin import its neighbours, which can never shadow an installed package."""
+def search_last(folder: Path) -> None:
+    """Make a folder's modules importable, where they can never shadow an installed package."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 

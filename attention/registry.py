@@ -28,7 +28,7 @@ def register(name: str) -> Callable[[Variant], Variant]:
     """Make a subclass of `Attention` available as `--model.attention=NAME`."""
     require(
         isinstance(name, str) and _key(name).isalnum(),
-        f'An attention\'s name holds letters, digits, - and _, as in @register("my_attention"), not {name!r}.',
+        f'A name holds letters, digits, - and _, as in @register("my_attention"), not {name!r}.',
     )
 
     def add(variant: Variant) -> Variant:

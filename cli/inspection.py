@@ -1,15 +1,15 @@
 """`describe` and `list`."""
 
-import argparse
 import inspect
 import json
 from dataclasses import asdict
 
 import torch
 
-from attention import ConfigError, available, resolve
+from attention import ConfigError, PluginError, available, resolve
 from attention.kernels import BACKENDS, choose_kernel
 from attention.recipe import parameters_of
+from cli.parsing import Parser
 from cli.printing import print_table, print_values
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.config_files import packaged_configs
@@ -33,7 +33,7 @@ def describe_command(arguments: list[str]) -> None:
 
 
 def list_command(arguments: list[str]) -> None:
-    argparse.ArgumentParser("lightning list", description="What can be used here.").parse_args(arguments)
+    Parser("list", "What can be used here.").parse(arguments)
     print_table(("attention", "arguments", ""), map(_attention_row, available()))
     print()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -48,7 +48,10 @@ def list_command(arguments: list[str]) -> None:
 
 
 def _attention_row(name: str) -> tuple[str, str, str]:
-    variant = resolve(name)[1]
+    try:
+        variant = resolve(name)[1]
+    except PluginError as error:
+        return name, "", f"Broken: {error.__cause__!r}. `lightning check {name}` shows the traceback."
     return name, ", ".join(parameters_of(variant)), (inspect.getdoc(variant) or "").partition("\n")[0]
 
 

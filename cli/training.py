@@ -1,5 +1,7 @@
 """`fit`, `validate` and `prepare`."""
 
+import textwrap
+
 from cli.printing import print_values
 from datamodules.corpus import NOTABLE_OVERLAP
 from lightning_modules.experiment import Experiment, Outcome, evaluate, fit
@@ -44,6 +46,11 @@ def _report(outcome: Outcome) -> None:
     if (overlap := outcome.summary["data"].get("validation_overlap", 0)) >= NOTABLE_OVERLAP:
         print(f"Warning: {overlap:.0%} of the validation lines also occur in the training text.")
     print()
+    for sample in outcome.summary.get("samples", [])[:1]:
+        text = "".join(
+            c if c.isprintable() or c in "\n\t" else " " for c in sample["prompt"] + sample["text"]
+        )
+        print(f"A sample:\n{textwrap.indent(text, '  | ', lambda _: True)}\n")
     for name in FILES:
         if (path := outcome.folder.path / name).exists():
             print(path)

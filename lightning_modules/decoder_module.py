@@ -2,7 +2,8 @@
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -193,6 +194,13 @@ class DecoderModule(LightningModule):
     def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """Logits `[B, T, vocabulary]`."""
         return cast(Tensor, self.decoder(ids, positions))
+
+    @contextmanager
+    def generating(self) -> Iterator[Decoder]:
+        """The decoder in the run's precision, uncompiled, since a cached step has a new shape each time."""
+        eager = torch.compiler.set_stance("force_eager") if self.compile_blocks else nullcontext()
+        with eager, self.trainer.precision_plugin.forward_context():
+            yield self.decoder
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         moved = super().transfer_batch_to_device(batch, device, dataloader_idx)

@@ -1,10 +1,11 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.runs import stories
+from tests.runs import forget_plugins, stories
 
 # Set before anything imports wandb, and inherited by the processes that tests start.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -57,6 +58,7 @@ def tiny(tmp_path_factory):
         "--trainer.max_steps=6",
         "--trainer.log_every_n_steps=1",
         "--wandb=false",
+        "--sample_tokens=4",
     ]
 
 
@@ -81,6 +83,9 @@ def lightning(capsys, monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _no_seed_left_over():
+def _nothing_left_over(monkeypatch):
+    """A seed, a plugin or a search path would otherwise reach the next test."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     os.environ.pop("PL_GLOBAL_SEED", None)
+    forget_plugins()

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from attention import registry
+
 ROOT = Path(__file__).parents[1]
 LIGHTNING = str(Path(sys.executable).with_name("lightning"))
 
@@ -22,6 +24,16 @@ def stories(count: int, seed: int) -> str:
 
     texts = ("".join(sentence() for _ in range(generator.randint(1, 5))) for _ in range(count))
     return "".join(f"Story {seed}-{number}\n{text}<|endoftext|>\n" for number, text in enumerate(texts))
+
+
+def forget_plugins():
+    """Put the registry back as a new process has it."""
+    registry._entry_points.cache_clear()
+    for entry in registry.registered():
+        if not entry.variant.__module__.startswith("attention."):
+            registry.unregister(entry.name)
+    for name in [name for name in sys.modules if name.startswith("attnlab_plugin_")]:
+        del sys.modules[name]
 
 
 def summary(folder) -> dict:

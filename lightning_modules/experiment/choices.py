@@ -2,15 +2,48 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import TypeVar
 
-from attention import ConfigError, require, resolve
+from attention import ConfigError, load_plugin, require, resolve
+from attention.plugins import name_for, search_last
 from attention.recipe import parameters_of
-from lightning_modules.experiment.assignments import Assignment
+from lightning_modules.experiment.assignments import FLAG, Assignment
+from lightning_modules.trainer import as_list
 
 Base = TypeVar("Base")
 
 ATTENTION = "model.attention."
+# Settings whose class may be in the working folder.
+TAKE_CLASSES = (
+    "model.class_path",
+    "data.class_path",
+    "trainer.callbacks",
+    "trainer.logger",
+    "trainer.plugins",
+)
+
+
+def load_plugins(assignments: Sequence[Assignment]) -> tuple[list[str], list[Assignment]]:
+    """Load every plugin named, class paths too. Returns those, and the other assignments."""
+    plugins: list[str] = []
+    rest = []
+    for one in assignments:
+        if one.key in ("plugin", "plugin+"):
+            require(one.value is not None or one.origin != FLAG, "--plugin needs a file or a module.")
+            plugins += map(str, as_list(one.value))
+            continue
+        if one.key == f"{ATTENTION}name" and "." in str(one.value):
+            plugins.append(one.value)
+        elif one.key.startswith(TAKE_CLASSES):
+            search_last(Path.cwd())
+        rest.append(one)
+    for plugin in plugins:
+        load_plugin(plugin)
+    # Absolute, so that a saved config works from any folder.
+    return list(
+        dict.fromkeys(str(Path(p).expanduser().resolve()) if p.endswith(".py") else p for p in plugins)
+    ), rest
 
 
 def choose_attention(assignments: Sequence[Assignment]) -> tuple[str, list[Assignment]]:
@@ -22,7 +55,7 @@ def choose_attention(assignments: Sequence[Assignment]) -> tuple[str, list[Assig
             kept.append(one)
             continue
         require(isinstance(one.value, str), f"model.attention needs a name ({one.origin}).")
-        chosen = resolve(one.value)[0]
+        chosen = name_for(one.value)
         if named and chosen != name:
             # An argument that the earlier attention does not take was meant for this one.
             earlier = {ATTENTION + argument for argument in parameters_of(resolve(name)[1])}

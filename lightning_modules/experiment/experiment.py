@@ -3,8 +3,7 @@
 import argparse
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from lightning.pytorch import LightningDataModule, Trainer
@@ -12,8 +11,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from attention import ConfigError, require, resolve
 from attention.recipe import parameters_of
+from attention.registry import class_path
 from datamodules import Corpus
-from lightning_modules.checkpoint import KEY, find_checkpoint, read_checkpoint
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.experiment.assignments import (
     FLAG,
@@ -22,12 +21,14 @@ from lightning_modules.experiment.assignments import (
     assignments_of,
     read_assignments,
 )
-from lightning_modules.experiment.choices import ATTENTION, choose_attention, choose_class
+from lightning_modules.experiment.choices import ATTENTION, choose_attention, choose_class, load_plugins
 from lightning_modules.experiment.config_files import suggestion
+from lightning_modules.experiment.inheritance import inherit
 from lightning_modules.language_model import LanguageModel
-from lightning_modules.models import open_model
 from lightning_modules.settings import flatten, refuse_conflicts
 from lightning_modules.trainer import DEFAULTS
+
+HELP_KEYS = ("model.help", "data.help", f"{ATTENTION}help")
 
 
 class Experiment(LightningCLI):
@@ -49,12 +50,12 @@ class Experiment(LightningCLI):
     ) -> None:
         self.command = command
         given = read_assignments(arguments) + assignments_of(overrides or {}, "the overrides")
-        assignments, fixed, owner = _with_stored_settings(given, command)
-        self.attention, assignments = choose_attention(assignments)
+        self._plugins, given = load_plugins(given)
+        self._inherited = inherit(given, command)
+        self.attention, assignments = choose_attention(self._inherited.assignments)
         self._assignments = [
             one for one in assignments if one.key not in ("model.class_path", "data.class_path")
         ]
-        self._fixed, self._owner = fixed, owner
         super().__init__(
             choose_class(assignments, "model", LanguageModel, DecoderModule, "lightning_modules"),
             choose_class(assignments, "data", Corpus, LightningDataModule, "datamodules"),
@@ -73,21 +74,9 @@ class Experiment(LightningCLI):
         )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        add = parser.add_argument
-        add("--run_dir", type=str | None, help="Folder of the results. The same command there resumes.")
-        add("--ckpt_path", type=str | None, help="A checkpoint or run folder to continue or evaluate.")
-        add(
-            "--checkpoint_every",
-            type=int,
-            default=500,
-            help="Steps between checkpoints; 0 for only the last.",
-        )
-        add("--wandb", type=bool, default=True, help="Log to Weights & Biases, offline if there is no key.")
-        add("--wandb_project", type=str | None, help="By default $WANDB_PROJECT, else attnlab.")
-        add("--wandb_group", type=str | None, help="By default the attention's name.")
-
+        _add_run_arguments(parser)
         parser.add_class_arguments(self._model_class, "model", skip={"attention"}, fail_untyped=False)
-        add("--model.attention.name", type=str, default=self.attention, help="Or --model.attention=NAME.")
+        parser.add_argument(f"--{ATTENTION}name", default=self.attention, help="Or --model.attention=NAME.")
         variant = resolve(self.attention)[1]
         parser.add_class_arguments(
             variant, "model.attention", skip={1}, instantiate=False, fail_untyped=False
@@ -98,10 +87,10 @@ class Experiment(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         known = {action.dest for action in parser._actions} | set(SWITCHES)
-        flags = []
+        flags = [f"--plugin={json.dumps(self._plugins)}"]
         for one in self._assignments:
             self._require_known(one, known)
-            if one.key in ("model.help", "data.help", f"{ATTENTION}help"):
+            if one.key in HELP_KEYS:
                 flags.append("--help")
             elif one.origin != FLAG:
                 flags.append("--config=" + json.dumps({one.key: one.value}, default=str))
@@ -111,7 +100,8 @@ class Experiment(LightningCLI):
             self.config = parser.parse_args(flags)
         except argparse.ArgumentError as error:
             raise ConfigError(_shortened(str(error))) from error
-        require(self.config.checkpoint_every >= 0, "--checkpoint_every must not be negative.")
+        for name in ("checkpoint_every", "sample_tokens"):
+            require(self.config[name] >= 0, f"--{name} must not be negative.")
 
     def _require_known(self, one: Assignment, known: set[str]) -> None:
         key = one.key.removesuffix("+")
@@ -122,7 +112,7 @@ class Experiment(LightningCLI):
             for name in parents & known
             if not any(k.startswith(f"{name}.") for k in known - {f"{name}.help"})
         }
-        if key in known or open_ended or key in ("model.help", "data.help", f"{ATTENTION}help"):
+        if key in known or open_ended or key in HELP_KEYS:
             return
         if key.startswith(ATTENTION):
             taken = ", ".join(parameters_of(resolve(self.attention)[1])) or "none"
@@ -138,11 +128,13 @@ class Experiment(LightningCLI):
         for section, chosen in (("model", self._model_class), ("data", self._datamodule_class)):
             if chosen not in (LanguageModel, Corpus):
                 self.settings[section] = {"class_path": _class_path(chosen), **self.settings[section]}
-        refuse_conflicts(flatten(self.settings), self._fixed, self._owner, "Leave them out.")
+        refuse_conflicts(
+            flatten(self.settings), self._inherited.fixed, self._inherited.owner, "Leave them out."
+        )
 
         config = self.config.clone()
-        config.model.attention = None
-        config.model.__dict__["attention"] = self.settings["model"]["attention"]
+        # As a plain mapping: assigning one to a Namespace would nest another Namespace.
+        vars(config.model)["attention"] = self.settings["model"]["attention"]
         self.config_init = self.parser.instantiate(config)
         self.model, self.datamodule = self.config_init.model, self.config_init.data
         self.model.config = self.settings
@@ -153,52 +145,25 @@ class Experiment(LightningCLI):
         return dict(vars(self.config_init.trainer))
 
 
-def _with_stored_settings(
-    given: list[Assignment], command: str
-) -> tuple[list[Assignment], dict[str, Any], str]:
-    """Put a checkpoint's settings, or a MODEL's architecture, before the given ones.
-
-    Returns the assignments, the flat settings that they must not change, and whose those are.
-    """
-    last = {one.key: one.value for one in given if one.value not in (None, "null")}
-    checkpoint, pretrained = last.get("ckpt_path"), last.get("model.pretrained")
-    if command != "fit" and not checkpoint and "run_dir" in last:
-        folder = Path(last["run_dir"]).expanduser()
-        # A fine-tuned run's own config names the MODEL that it started from, which is not the one to score.
-        if (folder / "checkpoints/last.ckpt").exists():
-            checkpoint = str(folder)
-    reference = checkpoint or pretrained
-    if not reference:
-        return given, {}, ""
-
-    model = open_model(reference)
-    architecture = model.architecture.to_dict()
-    del architecture["vocab_size"]
-    stored: dict[str, Any] = {"model": architecture | {"document_mask": model.document_mask}}
-    before, after = assignments_of(stored, reference), []
-    if checkpoint:
-        config = read_checkpoint(find_checkpoint(checkpoint))[KEY]["config"]
-        sections = ("seed_everything", "model", "data")
-        inherited = {key: value for key, value in config.items() if key in sections}
-        if command == "fit":
-            trainer = config.get("trainer", {})
-            inherited["trainer"] = {
-                key: trainer[key] for key in ("max_steps", "gradient_clip_val") if key in trainer
-            }
-        else:
-            after = [Assignment("model.pretrained", str(checkpoint), "the checkpoint")]
-        before += assignments_of(inherited, reference)
-    return before + given + after, flatten({"model": architecture}), str(reference)
+def _add_run_arguments(parser: LightningArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--plugin", type=list[str], default=[], help="A file or module that registers attentions. May repeat."
+    )
+    add("--run_dir", type=str | None, help="Folder of the results. The same command there resumes.")
+    add("--ckpt_path", type=str | None, help="A checkpoint or run folder to continue or evaluate.")
+    add("--checkpoint_every", type=int, default=500, help="Steps between checkpoints; 0 for only the last.")
+    add("--sample_prompts", type=list[str], default=[""], help="What the model continues at each validation.")
+    add("--sample_tokens", type=int, default=48, help="The length of those samples; 0 for none.")
+    add("--wandb", type=bool, default=True, help="Log to Weights & Biases, offline if there is no key.")
+    add("--wandb_project", type=str | None, help="By default $WANDB_PROJECT, else attnlab.")
+    add("--wandb_group", type=str | None, help="By default the attention's name.")
 
 
 def _class_path(chosen: Any) -> str:
-    package = chosen.__module__.partition(".")[0]
-    return cast(
-        str,
-        chosen.__name__
-        if package in ("lightning_modules", "datamodules")
-        else f"{chosen.__module__}.{chosen.__name__}",
-    )
+    """attnlab's own classes go by name, so that their modules are free to move."""
+    own = chosen.__module__.partition(".")[0] in ("lightning_modules", "datamodules")
+    return str(chosen.__name__) if own else class_path(chosen)
 
 
 def _shortened(message: str) -> str:

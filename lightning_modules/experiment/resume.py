@@ -53,6 +53,12 @@ def find_start(experiment: Experiment, folder: RunFolder) -> Start:
         f"{folder.path} holds a run of its own, which --ckpt_path would overwrite. Choose another --run_dir.",
     )
     refuse_conflicts(_fixed(settings), _fixed(stored["config"]), str(path), REMEDY)
+    origin, earlier = experiment.model.origin, stored["plugin"]
+    require(
+        not (origin and earlier) or origin.digest == earlier["digest"],
+        f"The code of the attention {experiment.attention} has changed since {path} was written. "
+        "Restore it, or start a new run in another --run_dir.",
+    )
     finished = path == folder.checkpoint and folder.summary.exists()
     return Start(path, step, stored["data"], finished)
 

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger
 
 from attention import require
 from lightning_modules.callbacks.checkpoints import Checkpoints
+from lightning_modules.callbacks.samples import Samples
 from lightning_modules.callbacks.training_log import TrainingLog
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.resume import find_start, require_same_data
@@ -40,6 +41,9 @@ def fit(experiment: Experiment) -> Outcome:
     if settings["trainer"]["enable_checkpointing"] is not False:
         # First, so that the log's clock starts after a checkpoint is written.
         callbacks.insert(0, Checkpoints(folder.path, settings["checkpoint_every"]))
+    samples = Samples(settings["sample_prompts"], settings["sample_tokens"])
+    if settings["sample_tokens"]:
+        callbacks.append(samples)
     trainer = _trainer(experiment, folder, callbacks)
     require(trainer.max_steps > 0, f"--trainer.max_steps must be 1 or more, not {trainer.max_steps}.")
     find_start(experiment, folder)  # A conflict shows before the text is prepared.
@@ -57,7 +61,7 @@ def fit(experiment: Experiment) -> Outcome:
         if folder.metrics.exists():
             draw_loss(folder.metrics, experiment.attention)
         results = {"steps": trainer.global_step, "tokens": int(model.steps.tokens), **log.speed}
-        return _conclude(experiment, folder, trainer, results)
+        return _conclude(experiment, folder, trainer, results | {"samples": samples.latest})
 
 
 def evaluate(experiment: Experiment) -> Outcome:

@@ -1,0 +1,60 @@
+"""`generate`."""
+
+import sys
+from typing import get_args
+
+import torch
+
+from attention import require
+from attention.kernels import KernelName
+from cli.parsing import Parser
+from decoder.generation import Sampling
+from lightning_modules.completion import encode_prompt, stream
+from lightning_modules.models import open_model
+
+
+def generate_command(arguments: list[str]) -> None:
+    parser = Parser("generate", "Continue a prompt. Only the continuation goes to stdout.")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="A run folder, a checkpoint, or a Hugging Face id or folder.")
+    add(
+        "--prompt", default="", help="The text to continue; - reads it from stdin. By default a new document."
+    )
+    add("--max_new_tokens", type=int, default=64, help="By default 64.")
+    add(
+        "--chat", action="store_true", help="Put the prompt in the model's chat template, as the user's turn."
+    )
+    add("--stop", action="append", default=[], help=r"End before this text; \n is a newline. May repeat.")
+    add(
+        "--temperature",
+        type=float,
+        help="Sample at this temperature. By default 1 with a top flag, else greedy.",
+    )
+    add("--top_k", type=int, help="Sample from this many of the likeliest tokens.")
+    add("--top_p", type=float, help="Sample from the likeliest tokens that add up to this probability.")
+    add("--seed", type=int, default=0, help="Of the sampling. By default 0.")
+    add("--kernel", choices=get_args(KernelName), default="auto")
+    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    options = parser.parse(arguments)
+    require(
+        options.device == "cpu" or torch.cuda.is_available(), "There is no CUDA device. Use --device=cpu."
+    )
+    narrowed = options.top_k is not None or options.top_p is not None
+    temperature = float(narrowed) if options.temperature is None else options.temperature
+    sampling = Sampling(
+        temperature, options.top_k, 1.0 if options.top_p is None else options.top_p, options.seed
+    )
+
+    model = open_model(options.model)
+    text = sys.stdin.read() if options.prompt == "-" else options.prompt
+    prompt = encode_prompt(model.tokenizer, text, options.chat)
+    if (length := len(prompt) + options.max_new_tokens) > model.context:
+        print(
+            f"Warning: up to {length:,} tokens, but the model was trained on {model.context:,}.",
+            file=sys.stderr,
+        )
+    decoder = model.load(options.device, options.kernel)
+    stop = [string.replace("\\n", "\n") for string in options.stop]
+    for piece in stream(decoder, model.tokenizer, prompt, options.max_new_tokens, sampling, stop):
+        print(piece, end="", flush=True)
+    print()

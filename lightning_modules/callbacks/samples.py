@@ -1,0 +1,38 @@
+"""Shows what the model writes."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from decoder.generation import Sampling
+from lightning_modules.completion import complete
+from lightning_modules.decoder_module import DecoderModule
+
+SAMPLING = Sampling(temperature=0.8, top_k=50)
+
+
+class Samples(Callback):
+    """Continues a few prompts after each validation.
+
+    Args:
+        prompts: An empty one starts a new document.
+        tokens: The most tokens in a sample.
+
+    Attributes:
+        latest: Each prompt with its continuation, on the first rank.
+    """
+
+    def __init__(self, prompts: Sequence[str] = ("",), tokens: int = 48) -> None:
+        self.prompts, self.tokens = prompts, tokens
+        self.latest: list[dict[str, str]] = []
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast(DecoderModule, pl_module)
+        with module.generating() as decoder:
+            if trainer.is_global_zero:
+                completions = complete(decoder, module.data.tokenizer, self.prompts, self.tokens, SAMPLING)
+                self.latest = [
+                    {"prompt": prompt, "text": completion.text}
+                    for prompt, completion in zip(self.prompts, completions, strict=True)
+                ]

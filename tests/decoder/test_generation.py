@@ -1,0 +1,83 @@
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from attention import ConfigError
+from decoder import LayerGroups, Sampling
+from decoder.generation import generate_ids
+from tests.models import every_variant, random_ids, tiny_decoder
+
+# Id 0 pads, and is also a real token here, as where the pad token is the end token.
+PROMPTS = [[5, 0, 9], [0], random_ids(1, 9)[0].tolist(), [7, 7, 0, 0]]
+
+
+def collect(decoder, prompts, count, **options):
+    generated = [[] for _ in prompts]
+    for step in generate_ids(decoder, prompts, count, **options):
+        for index, token in step.items():
+            generated[index].append(token)
+    return generated
+
+
+def uncached(decoder, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(decoder(torch.tensor([ids]))[0, -1].argmax()))
+    return ids[len(prompt) :]
+
+
+@every_variant
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"window": [3, None], "layer_groups": LayerGroups(2, "cache")}],
+    ids=["plain", "windowed"],
+)
+def test_a_padded_batch_that_loses_rows_equals_lone_uncached_prompts(variant, settings):
+    decoder, lengths = tiny_decoder(variant, tie_embeddings=False, **settings).double(), [6, 2, 1, 4]
+    found = collect(decoder, PROMPTS, 6, finished=lambda index, ids: len(ids) == lengths[index])
+    assert found == [uncached(decoder, prompt, count) for prompt, count in zip(PROMPTS, lengths, strict=True)]
+
+
+def test_finished_rows_leave_the_work():
+    decoder, rows = tiny_decoder(), []
+    decoder.blocks[0].register_forward_pre_hook(lambda _, inputs: rows.append(tuple(inputs[0].shape[:2])))
+    collect(decoder, PROMPTS, 9, finished=lambda index, ids: len(ids) > index)
+    assert rows == [(4, 9), (3, 1), (2, 1), (1, 1)]
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
+    decoder, sampling = tiny_decoder().double(), Sampling(temperature=1.0, seed=3)
+    together = collect(decoder, PROMPTS, 8, sampling=sampling)
+    for index, expected in enumerate(together):
+        assert collect(decoder, PROMPTS, 8, sampling=sampling, indices=[index])[index] == expected
+    assert collect(decoder, PROMPTS, 8, sampling=Sampling(temperature=1.0, seed=4)) != together
+    first, second = collect(decoder, [[1], [1]], 8, sampling=sampling)
+    assert first != second
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_draws_follow_the_distribution_of_transformers_filters(seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits = 2 * torch.randn(1, 20, generator=generator)
+    temperature, top_p = (0.3 + 0.7 * torch.rand(2, generator=generator)).tolist()
+    scores = logits
+    for warper in (
+        TemperatureLogitsWarper(temperature),
+        TopKLogitsWarper(3 * seed + 1),
+        TopPLogitsWarper(top_p),
+    ):
+        scores = warper(None, scores)
+    grid = (torch.arange(2000) / 2000).tolist()
+    picked = Sampling(temperature, 3 * seed + 1, top_p).pick(logits.expand(2000, -1), grid)
+    torch.testing.assert_close(picked.bincount(minlength=20) / 2000, scores[0].softmax(0), atol=1e-3, rtol=0)
+
+
+def test_ids_that_only_pad_the_embedding_are_never_picked():
+    (ids,) = collect(tiny_decoder(), [[1]], 40, sampling=Sampling(temperature=5.0), vocabulary=3)
+    assert set(ids) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("settings", [{"temperature": -1}, {"top_k": 5}, {"temperature": 1, "top_p": 0}])
+def test_impossible_sampling_is_refused(settings):
+    with pytest.raises(ConfigError):
+        Sampling(**settings)
