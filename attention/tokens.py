@@ -1,5 +1,6 @@
 """Token ids and positions, and the rotary embedding (Su et al., arXiv 2104.09864) that they imply."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -11,14 +12,30 @@ from attention.memo import Memo, remember
 
 @dataclass(frozen=True)
 class Rotary:
-    """The frequencies of RoPE."""
+    """The frequencies of RoPE.
+
+    Attributes:
+        theta: Their base.
+        factor: Slows them, to stretch the context (Chen et al., arXiv 2306.15595).
+        context: With this, as in Llama 3.1, only slow pairs are slowed: fully those that make fewer than
+            `low_turns` in so many positions, not at all those that make more than `high_turns`.
+    """
 
     theta: float = 10_000.0
+    factor: float = 1.0
+    context: int | None = None
+    low_turns: float = 1.0
+    high_turns: float = 4.0
 
     def frequencies(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Radians per position, for each of the `size / 2` pairs."""
         exponents = torch.arange(0, size, 2, dtype=dtype, device=device) / size
-        return torch.pow(self.theta, exponents).reciprocal()
+        plain = torch.pow(self.theta, exponents).reciprocal()
+        if self.context is None:
+            return plain / self.factor
+        turns = plain * self.context / math.tau
+        kept = ((turns - self.low_turns) / (self.high_turns - self.low_turns)).clamp(0, 1)
+        return torch.lerp(plain / self.factor, plain, kept)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,12 @@
 """A thin wrapper over `tokenizers`, without importing transformers."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -24,6 +27,9 @@ class Tokenizer:
         eos_id: The token that separates documents.
         bos_id: The token that the model expects first, if it has one.
         chat_template: The model's Jinja template, if it has one.
+        prefix_ids: What the model expects before a text. By default `eos_id`, which opens every document
+            that attnlab trains on, whoever made the tokenizer.
+        stop_ids: The tokens that end a generated text. `eos_id` is always the first.
     """
 
     def __init__(
@@ -32,18 +38,25 @@ class Tokenizer:
         eos_id: int,
         bos_id: int | None = None,
         chat_template: str | None = None,
+        prefix_ids: Sequence[int] | None = None,
+        stop_ids: Sequence[int] = (),
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
         if isinstance(backend.model, models.BPE):
             backend.model.dropout = None
         self.backend, self.eos_id, self.bos_id, self.chat_template = backend, eos_id, bos_id, chat_template
+        self.prefix_ids: tuple[int, ...] = (eos_id,) if prefix_ids is None else tuple(prefix_ids)
+        self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys([eos_id, *stop_ids]))
         # Not the count of tokens, since ids may have gaps.
         self._size: int = max(backend.get_vocab().values()) + 1
 
     @classmethod
-    def load(cls, name: str | Path) -> Self:
-        """Reads a Hugging Face id, a folder, or a `tokenizer.json` with the settings that lie beside it."""
+    def load(cls, name: str | Path, pretrained: bool = False) -> Self:
+        """Reads a Hugging Face id, a folder, or a `tokenizer.json` with the settings that lie beside it.
+
+        `pretrained` says that it serves the model in its folder, and so takes that model's prefix and stops.
+        """
         path = Path(name).expanduser()
         if not path.exists():
             path = _download(str(name))
@@ -65,7 +78,12 @@ class Tokenizer:
                 'Name one in a tokenizer_config.json beside it, as {"eos_token": "..."}.'
             )
         bos_id = _special_id(backend, "bos", settings, model_settings)
-        return cls(backend, eos_id, bos_id, _chat_template(file.with_name("chat_template.jinja"), settings))
+        template = _chat_template(file.with_name("chat_template.jinja"), settings)
+        if not pretrained:
+            return cls(backend, eos_id, bos_id, template)
+        generation = _read_settings(file.with_name("generation_config.json")) or model_settings
+        stops = _listed_ids(generation.get("eos_token_id"))
+        return cls(backend, eos_id, bos_id, template, _added_before(backend), stops)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
@@ -91,6 +109,16 @@ class Tokenizer:
         """Special tokens are spelled out. Ids that only pad the embedding give nothing."""
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
 
+    def chat(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
+        """A conversation in the model's format. The text holds its own prefix: `encode` it as it is."""
+        if self.chat_template is None:
+            raise DataError("This model has no chat template. Give it a plain prompt, or use a chat model.")
+        named = {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        tokens = {name: self.backend.id_to_token(one) for name, one in named.items() if one is not None}
+        return _render(
+            self.chat_template, messages=messages, add_generation_prompt=add_generation_prompt, **tokens
+        )
+
     def __len__(self) -> int:
         return self._size
 
@@ -101,12 +129,13 @@ class Tokenizer:
             "eos_id": self.eos_id,
             "bos_id": self.bos_id,
             "chat_template": self.chat_template,
+            "prefix_ids": list(self.prefix_ids),
+            "stop_ids": list(self.stop_ids),
         }
 
     @classmethod
     def from_dict(cls, state: Mapping[str, Any]) -> Self:
-        backend = tokenizers.Tokenizer.from_str(state["backend"])
-        return cls(backend, state["eos_id"], state["bos_id"], state["chat_template"])
+        return cls(**{**state, "backend": tokenizers.Tokenizer.from_str(state["backend"])})
 
 
 def check_trainable(vocab_size: int) -> None:
@@ -169,13 +198,21 @@ def _special_id(
                 f"The {role}_token '{token}' is not in the vocabulary. Fix tokenizer_config.json."
             )
         return int(named)
-    listed = model_settings.get(f"{role}_token_id")
-    candidates = [
-        *(listed if isinstance(listed, list) else [listed]),
-        *map(backend.token_to_id, usual_tokens),
-    ]
-    known = (one for one in candidates if isinstance(one, int) and one >= 0 and backend.id_to_token(one))
-    return next(known, None)
+    usual = [backend.token_to_id(token) for token in usual_tokens]
+    candidates = _listed_ids(model_settings.get(f"{role}_token_id")) + _listed_ids(usual)
+    return next((one for one in candidates if backend.id_to_token(one)), None)
+
+
+def _listed_ids(setting: object) -> list[int]:
+    listed = setting if isinstance(setting, list) else [setting]
+    return [one for one in listed if isinstance(one, int) and one >= 0]
+
+
+def _added_before(backend: tokenizers.Tokenizer) -> list[int]:
+    """transformers leaves this to tokenizer.json, whatever `add_bos_token` says."""
+    backend.no_padding()
+    encoding = backend.encode("a")
+    return list(encoding.ids[: next((i for i, text in enumerate(encoding.sequence_ids) if text == 0), 0)])
 
 
 def _chat_template(path: Path, settings: Mapping[str, Any]) -> str | None:
@@ -183,3 +220,23 @@ def _chat_template(path: Path, settings: Mapping[str, Any]) -> str | None:
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     return template or None
+
+
+def _render(template: str, **variables: Any) -> str:
+    """With transformers' settings and helpers, in a sandbox, since a template is a stranger's code."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+    environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
+    # A `generation` block only marks the assistant's text for training.
+    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template)
+    try:
+        return environment.from_string(source).render(tools=None, documents=None, **variables)
+    except Exception as error:  # A template can fail in any way that Python can.
+        raise DataError(f"The model's chat template failed: {first_line(error)}.") from error

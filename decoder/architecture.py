@@ -25,6 +25,11 @@ class Shape:
         tie_embeddings: Use the embedding table as the output head.
         rope_theta: Base of the rotary frequencies.
         norm_eps: Epsilon of every norm.
+        rope_factor: Slows the rotary frequencies by this much, to stretch the context.
+        rope_context: The context before stretching. With it, only slow frequencies are slowed, as in
+            Llama 3.1. Without it, all are.
+        rope_low_turns: A frequency with fewer turns than this in rope_context is slowed fully.
+        rope_high_turns: A frequency with more turns than this in rope_context is left alone.
     """
 
     layers: int = 4
@@ -36,12 +41,21 @@ class Shape:
     tie_embeddings: bool = True
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-6
+    rope_factor: float = 1.0
+    rope_context: int | None = None
+    rope_low_turns: float = 1.0
+    rope_high_turns: float = 4.0
 
     def __post_init__(self) -> None:
-        for name in ("layers", "width", "heads", "head_dim", "ffn_width", "rope_theta", "norm_eps"):
+        sizes = ("layers", "width", "heads", "head_dim", "ffn_width", "norm_eps")
+        for name in (*sizes, "rope_theta", "rope_factor", "rope_context", "rope_low_turns"):
             value = getattr(self, name)
             require(value is None or value > 0, f"model.shape.{name} must be positive, not {value}.")
         require(self.layers <= MAX_LAYERS, f"model.shape.layers is at most {MAX_LAYERS}, not {self.layers}.")
+        require(
+            self.rope_high_turns > self.rope_low_turns,
+            "model.shape.rope_high_turns must be greater than rope_low_turns.",
+        )
         require(self.ffn in ("swiglu", "gelu"), f"model.shape.ffn is swiglu or gelu, not {self.ffn!r}.")
         require(
             self.head_dim or self.width % self.heads == 0,
@@ -132,7 +146,14 @@ class Architecture:
 
     @property
     def rotary(self) -> Rotary:
-        return Rotary(self.shape.rope_theta)
+        shape = self.shape
+        return Rotary(
+            shape.rope_theta,
+            shape.rope_factor,
+            shape.rope_context,
+            shape.rope_low_turns,
+            shape.rope_high_turns,
+        )
 
     def spec(self, layer: int) -> LayerSpec:
         shape, groups = self.shape, self.layer_groups

@@ -1,4 +1,4 @@
-"""The one loader for MODEL: a run folder or a checkpoint."""
+"""The one loader for MODEL: a run folder, a checkpoint, or a Hugging Face id or folder."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,12 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention import Origin, origin_of, require
+from attention import ConfigError, Origin, origin_of, require
 from attention.kernels import BACKENDS, choose_kernel
 from attention.registry import is_known
-from datamodules import Tokenizer
+from datamodules import DataError, Tokenizer
 from decoder import Architecture, Decoder
-from lightning_modules.checkpoint import KEY, find_checkpoint, read_checkpoint
+from decoder.huggingface import (
+    FORMAT,
+    PLUGIN_FILE,
+    Repository,
+    context_of,
+    is_hub_id,
+    open_weights,
+    read_config,
+)
+from lightning_modules.checkpoint import KEY, LAST, find_checkpoint, read_checkpoint
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,7 @@ class StoredModel:
     """A trained model whose weights have not been read yet.
 
     Attributes:
-        context: The length of the sequences that it was trained on.
+        context: The length of the sequences that it was trained on, or that its config.json allows.
         weights: Reads the decoder's state dict.
         document_mask: Whether packed documents were kept apart in its training.
     """
@@ -35,15 +44,56 @@ class StoredModel:
 
     def load(self, device: str | torch.device = "cpu", kernel: str = "auto") -> Decoder:
         """The decoder, in evaluation mode and fp32."""
-        decoder = Decoder(self.architecture)
-        decoder.load_state_dict(self.weights())
+        weights = self.weights()
+        if origin_of(self.architecture.attention.name) is None:
+            with torch.device("meta"):  # Drawing first weights takes longer than reading the real ones.
+                decoder = Decoder(self.architecture)
+            decoder.to_empty(device=device)
+        else:
+            decoder = Decoder(self.architecture)  # A plugin may hold tensors that are not in its state dict.
+        decoder.load_state_dict(weights)
         head_dim = self.architecture.shape.head_size
         decoder.backend = BACKENDS[choose_kernel(kernel, torch.device(device), head_dim=head_dim).name]
         return decoder.to(device).eval()
 
 
 def open_model(reference: str | Path) -> StoredModel:
-    """Find a MODEL and read its settings and tokenizer."""
+    """Find a MODEL and read its settings and tokenizer. Nothing that it holds or names is run."""
+    path = Path(reference).expanduser()
+    if (path / "config.json").is_file() and not (path / LAST).exists():
+        return _open_repository(Repository(str(reference), path))
+    if isinstance(reference, str) and is_hub_id(reference):
+        return _open_repository(Repository.from_hub(reference))
+    require(
+        path.exists(),
+        f"There is no checkpoint or run folder at {path}, nor a Hugging Face folder. A hub id is OWNER/NAME.",
+    )
+    return _open_checkpoint(reference)
+
+
+def _open_repository(repository: Repository) -> StoredModel:
+    config = repository.read_json("config.json")
+    ours = config.get(KEY, {})
+    require(ours.get("format", 0) <= FORMAT, f"{repository.name} is from a newer attnlab. Upgrade attnlab.")
+    native = "architecture" not in ours
+    if native:
+        architecture = read_config(config, repository.name)
+    else:
+        plugin = ours["plugin"]
+        if plugin and plugin["source"] == PLUGIN_FILE:
+            plugin |= {"source": str(repository.file(PLUGIN_FILE))}
+        require_plugin(ours["architecture"]["attention"]["name"], plugin, repository.name)
+        architecture = Architecture.from_dict(ours["architecture"])
+    weights = open_weights(repository, architecture, native)
+    repository.fetch_tokenizer()
+    try:
+        tokenizer = Tokenizer.load(repository.folder, pretrained=True)
+    except DataError as error:
+        raise ConfigError(f"The tokenizer of {repository.name} is unusable. {error}") from error
+    return StoredModel(architecture, tokenizer, context_of(config), weights, ours.get("document_mask", True))
+
+
+def _open_checkpoint(reference: str | Path) -> StoredModel:
     checkpoint = read_checkpoint(find_checkpoint(reference))
     stored = checkpoint[KEY]
     require_plugin(stored["architecture"]["attention"]["name"], stored["plugin"], reference)

@@ -13,6 +13,15 @@ from attention.registry import register
 from attention.spec import LayerSpec
 from attention.tokens import Tokens
 
+LLAMA_NAMES = {
+    "to_query": "q_proj",
+    "to_key": "k_proj",
+    "to_value": "v_proj",
+    "out": "o_proj",
+    "query_norm": "q_norm",
+    "key_norm": "k_norm",
+}
+
 
 @register("gqa")
 class GroupedQueryAttention(Attention):
@@ -54,6 +63,15 @@ class GroupedQueryAttention(Attention):
         queries = self.split_heads(self.to_query.weight.T).transpose(0, 1)
         keys = self.split_heads(self.to_key.weight.T).transpose(0, 1)
         return queries, keys.repeat_interleave(len(queries) // len(keys), dim=0)
+
+    def llama_weights(self) -> dict[str, Tensor] | None:
+        if not self.spec.owns_memory:
+            return None
+        return {
+            f"{theirs}.{name}": weight
+            for ours, theirs in LLAMA_NAMES.items()
+            for name, weight in self.get_submodule(ours).named_parameters()
+        }
 
 
 @register("mha")

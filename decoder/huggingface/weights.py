@@ -1,0 +1,110 @@
+"""Safetensors files as the decoder's state dict. Pickled weights are never read."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from attention import ConfigError, require
+from attention.variants.gqa import LLAMA_NAMES
+from decoder.architecture import Architecture
+from decoder.huggingface.repository import Repository
+from decoder.network import Decoder
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_LLAMA_PARTS = LLAMA_NAMES | {
+    "embedding": "model.embed_tokens",
+    "blocks": "model.layers",
+    "norm": "model.norm",
+    "head": "lm_head",
+    "attention_norm": "input_layernorm",
+    "attention": "self_attn",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn": "mlp",
+    "gate": "gate_proj",
+    "up": "up_proj",
+    "down": "down_proj",
+}
+_HEAD = "lm_head.weight"
+
+
+def stored_name(name: str, native: bool) -> str:
+    """What a folder calls one of the decoder's tensors: Llama's name if it is native, else nearly ours."""
+    return ".".join(_LLAMA_PARTS.get(part, part) for part in name.split(".")) if native else f"decoder.{name}"
+
+
+def open_weights(
+    repository: Repository, architecture: Architecture, native: bool
+) -> Callable[[], dict[str, Tensor]]:
+    """A function that reads the state dict. Files that are at hand are checked now, the others then."""
+    filenames = _filenames(repository)
+    with torch.device("meta"):
+        expected = Decoder(architecture).state_dict()
+    names = {stored_name(name, native): name for name in expected}
+
+    def read() -> dict[str, Tensor]:
+        stored: dict[str, Tensor] = {}
+        for filename in filenames:
+            with _opened(repository.file(filename)) as file:
+                stored |= {name: file.get_tensor(name) for name in file.offset_keys()}
+        if native and architecture.shape.tie_embeddings and _HEAD in stored:
+            require(
+                torch.equal(stored.pop(_HEAD), stored.get("model.embed_tokens.weight", torch.empty(0))),
+                f"{repository.name} holds an {_HEAD} of its own. Set its tie_word_embeddings to false.",
+            )
+        # Older files hold RoPE's frequencies, which transformers too computes anew.
+        stored = {name: t for name, t in stored.items() if name in names or not name.endswith(".inv_freq")}
+        _require_match(stored, {theirs: expected[ours] for theirs, ours in names.items()}, repository.name)
+        return {names[name]: tensor for name, tensor in stored.items()}
+
+    if repository.revision is None or all((repository.folder / name).exists() for name in filenames):
+        read()  # Cheap, since the tensors are mapped into memory and not read.
+    return read
+
+
+def _filenames(repository: Repository) -> list[str]:
+    # What is at hand goes first, so that a cached model needs no network.
+    for filename in sorted((SINGLE, INDEX), key=lambda name: not (repository.folder / name).exists()):
+        if not repository.has(filename):
+            continue
+        if filename == SINGLE:
+            return [SINGLE]
+        shards = repository.read_json(INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise ConfigError(f"The {INDEX} of {repository.name} has no weight_map.")
+        return sorted(set(shards.values()))
+    raise ConfigError(
+        f"{repository.name} has no {SINGLE}. attnlab reads no pickles such as pytorch_model.bin, "
+        "since those can run code. transformers converts them with `model.save_pretrained`."
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"{path} is truncated, damaged or unreadable ({error}). Fetch it again.") from error
+
+
+def _require_match(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor], model: str) -> None:
+    both = [(name, stored[name], expected[name]) for name in expected if name in stored]
+    faults = {
+        "missing": [name for name in expected if name not in stored],
+        "unexpected": [name for name in stored if name not in expected],
+        "of another shape": [name for name, found, wanted in both if found.shape != wanted.shape],
+        "quantised": [
+            name
+            for name, found, wanted in both
+            if wanted.is_floating_point() and (not found.is_floating_point() or found.itemsize < 2)
+        ],
+    }
+    listed = [f"{len(names)} {fault}, such as {names[0]}" for fault, names in faults.items() if names]
+    require(not listed, f"The tensors of {model} do not fit its config.json: {'; '.join(listed)}.")
