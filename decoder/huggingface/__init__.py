@@ -1,10 +1,23 @@
 """Hugging Face folders, in and out. Only `modeling`, which exports load, imports transformers."""
 
 from decoder.huggingface.config import context_of, read_config
+from decoder.huggingface.custom import PLUGIN_FILE, custom_form
+from decoder.huggingface.native import native_form
 from decoder.huggingface.repository import Repository, is_hub_id
-from decoder.huggingface.weights import open_weights
+from decoder.huggingface.weights import open_weights, write_weights
 
 FORMAT = 1
-PLUGIN_FILE = "attention_plugin.py"
+"""Of the `attnlab` entry in an export's config.json."""
 
-__all__ = ["FORMAT", "PLUGIN_FILE", "Repository", "context_of", "is_hub_id", "open_weights", "read_config"]
+__all__ = [
+    "FORMAT",
+    "PLUGIN_FILE",
+    "Repository",
+    "context_of",
+    "custom_form",
+    "is_hub_id",
+    "native_form",
+    "open_weights",
+    "read_config",
+    "write_weights",
+]

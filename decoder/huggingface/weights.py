@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from attention import ConfigError, require
@@ -66,6 +67,22 @@ def open_weights(
     if repository.revision is None or all((repository.folder / name).exists() for name in filenames):
         read()  # Cheap, since the tensors are mapped into memory and not read.
     return read
+
+
+def write_weights(weights: Mapping[str, Tensor], folder: Path) -> None:
+    save_file(unshared(weights), folder / SINGLE, metadata={"format": "pt"})
+    (folder / SINGLE).chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it private.
+
+
+def unshared(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The format has no way to share memory, so each layer of a group gets a copy."""
+    tensors: dict[str, Tensor] = {}
+    seen: set[int] = set()
+    for name, tensor in weights.items():
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = (tensor.clone() if storage in seen else tensor).contiguous()
+        seen.add(storage)
+    return tensors
 
 
 def _filenames(repository: Repository) -> list[str]:

@@ -1,0 +1,18 @@
+"""`export`."""
+
+from cli.parsing import Parser
+
+
+def export_command(arguments: list[str]) -> None:
+    parser = Parser("export", "Write a model as a Hugging Face folder.")
+    parser.add_argument("model", metavar="MODEL", help="A run folder, checkpoint, Hugging Face id or folder.")
+    parser.add_argument("--out", required=True, metavar="DIR", help="A new or empty folder.")
+    options = parser.parse(arguments)
+
+    from lightning_modules.export import export_model
+
+    config = export_model(options.model, options.out)
+    custom = "auto_map" in config
+    kind = "a model that needs attnlab installed" if custom else f"a native {config['architectures'][0]}"
+    trust = ", trust_remote_code=True" if custom else ""
+    print(f"Wrote {kind}. Load it with:\n  AutoModelForCausalLM.from_pretrained({options.out!r}{trust})")

@@ -1,0 +1,62 @@
+"""A network as a model of the Llama family, which loads anywhere without attnlab."""
+
+import torch
+from torch import Tensor
+
+from attention import Attention, Context, Kernel, Mask, Tokens
+from attention.kernels import BACKENDS
+from decoder.architecture import Architecture
+from decoder.huggingface.config import read_config, write_config
+from decoder.huggingface.form import Form
+from decoder.huggingface.weights import stored_name
+from decoder.network import Decoder
+
+TRIAL_TOKENS = 32
+TOLERANCE = 1e-5
+
+
+@torch.no_grad()
+def native_form(decoder: Decoder) -> Form | None:
+    """None unless Llama, Mistral, Qwen2 or Qwen3 computes the same. The decoder is on the CPU, in fp32."""
+    architecture = decoder.architecture
+    layers = [layer for block in decoder.blocks if (layer := block.attention.llama_weights()) is not None]
+    # Copies of shared weights would give the same logits, but be another model to count or to train.
+    if len(layers) < len(decoder.blocks) or len(architecture.groups) < len(decoder.blocks):
+        return None
+    kv_heads = len(layers[0]["k_proj.weight"]) // architecture.shape.head_size
+    config = write_config(architecture, kv_heads, "q_proj.bias" in layers[0], "q_norm.weight" in layers[0])
+    if config is None:
+        return None
+
+    twin = read_config(config, "the export")
+    weights = {
+        stored_name(name, native=True): tensor
+        for name, tensor in decoder.state_dict().items()
+        if ".attention." not in name
+    }
+    for index, (block, layer) in enumerate(zip(decoder.blocks, layers, strict=True)):
+        if not _is_restated(block.attention, layer, twin, index):
+            return None
+        weights |= {f"model.layers.{index}.self_attn.{name}": tensor for name, tensor in layer.items()}
+    return Form(config, weights)
+
+
+def _is_restated(attention: Attention, weights: dict[str, Tensor], twin: Architecture, layer: int) -> bool:
+    """Try `llama_weights` out, since a subclass inherits it even where it changes `scale` or a submodule."""
+    with torch.device("meta"):
+        restated = twin.attention.build(twin.spec(layer))
+    wanted = restated.llama_weights() or {}
+    if {name: t.shape for name, t in wanted.items()} != {name: t.shape for name, t in weights.items()}:
+        return False
+    own = {name: weights[stored_name(name, native=True)] for name in restated.state_dict()}
+    restated.load_state_dict(own, assign=True)
+
+    generator = torch.Generator().manual_seed(0)
+    # Rows of growing size: small weights attend almost evenly, which would hide a change to the logits.
+    sizes = torch.tensor([1.0, 4.0, 16.0])[:, None, None]
+    x = sizes * torch.randn(len(sizes), TRIAL_TOKENS, twin.shape.width, generator=generator)
+    ids = torch.randint(twin.vocab_size, x.shape[:2], generator=generator)
+    tokens = Tokens(ids, torch.arange(TRIAL_TOKENS).pow(3).expand_as(ids), twin.rotary)
+    context = Context(tokens, tokens, Kernel(BACKENDS["sdpa"], Mask()))
+    expected, found = attention(x, context)[0], restated(x, context)[0]
+    return bool(((found - expected).norm(dim=(1, 2)) <= TOLERANCE * expected.norm(dim=(1, 2))).all())
