@@ -1,5 +1,5 @@
 """The built-in attentions. Importing a module registers its mechanism."""
 
-from attention.variants import eg_mla, gqa, lrkv, mla
+from attention.variants import differential, eg_mla, gated, gqa, gta, lrkv, mla, tpa
 
-__all__ = ["eg_mla", "gqa", "lrkv", "mla"]
+__all__ = ["differential", "eg_mla", "gated", "gqa", "gta", "lrkv", "mla", "tpa"]

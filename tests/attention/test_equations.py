@@ -113,6 +113,40 @@ def test_lrkv_factored(assert_equal):
     assert_equal(run(layer), layer.out(torch.cat(heads, dim=1)))
 
 
+def test_tpa(assert_equal):
+    layer = build(name="tpa", rank=3)
+
+    def mixed(mixture, vectors):
+        return sum(mixture[:, r, None] * vector for r, vector in enumerate(vectors(X).chunk(3, dim=1))) / 3
+
+    heads = []
+    for q, a, b in zip(
+        *map(per_head, (layer.to_query, layer.to_key_mixture, layer.to_value_mixture)), strict=True
+    ):
+        # The whole key is rotated here, and its factor in the layer.
+        logits = rope(q) @ rope(mixed(a, layer.to_key_vectors)).T
+        heads.append(attend(logits / HEAD_DIM**0.5, mixed(b, layer.to_value_vectors)))
+    assert_equal(run(layer), layer.out(torch.cat(heads, dim=1)))
+
+
+@pytest.mark.parametrize(("rope_dim", "tied"), [(None, 4), (2, 6), (8, 0)])
+def test_gta(rope_dim, tied, assert_equal):
+    layer = build(name="gta", rope_dim=rope_dim)
+    first, second = layer.to_state(X).chunk(2, dim=1)
+    heads = []
+    for q, state in zip(per_head(layer.to_query), (first, first, second, second), strict=True):
+        logits = q[:, :tied] @ state[:, :tied].T + rope(q[:, tied:]) @ rope(layer.to_rotary_key(X)).T
+        heads.append(attend(logits / HEAD_DIM**0.5, state))
+    assert_equal(run(layer), layer.out(torch.cat(heads, dim=1)))
+
+
+def test_differential_rounds_an_odd_number_of_heads_up(assert_equal):
+    odd = Recipe.parse("differential").build(LayerSpec(WIDTH, HEADS - 1, HEAD_DIM)).double()
+    even = build(name="differential")
+    odd.load_state_dict(even.state_dict())
+    assert_equal(run(odd), run(even))
+
+
 @every_variant
 def test_only_relative_positions_matter(variant):
     layer = build(**variant)
@@ -123,7 +157,7 @@ def test_only_relative_positions_matter(variant):
 def test_bilinear_forms_give_the_logits_between_tokens_at_one_position(variant):
     layer = build(**variant)
     forms = layer.bilinear_forms()
-    if variant["name"] == "eg_mla":
+    if variant["name"] in ("eg_mla", "tpa"):
         assert forms is None
         return
     # The forms leave out norms, biases and a separate rotary key.

@@ -1,4 +1,4 @@
-"""With copied weights, logits match transformers' Llama and DeepseekV3."""
+"""With copied weights, logits match transformers' implementations of the same attentions."""
 
 import pytest
 import torch
@@ -35,7 +35,11 @@ def common_settings(decoder):
     }
 
 
-def assert_same_logits(decoder, oracle, attention_weights, record_property):
+def projections(layer):
+    return {"q_proj": layer.to_query.weight, "k_proj": layer.to_key.weight, "v_proj": layer.to_value.weight}
+
+
+def assert_same_logits(decoder, oracle, attention_weights, record_property, gain_offset=0):
     weights = {
         "model.embed_tokens.weight": decoder.embedding.weight,
         "model.norm.weight": decoder.norm.weight,
@@ -44,7 +48,9 @@ def assert_same_logits(decoder, oracle, attention_weights, record_property):
     for index, block in enumerate(decoder.blocks):
         layer = {theirs: block.get_submodule(ours).weight for ours, theirs in BLOCK.items()}
         layer |= {f"self_attn.{name}": t for name, t in attention_weights(block.attention).items()}
-        weights |= {f"model.layers.{index}.{name}.weight": t for name, t in layer.items()}
+        for name, t in layer.items():
+            weights[f"model.layers.{index}.{name}{'' if 'lambda_' in name else '.weight'}"] = t
+    weights |= {name: t - gain_offset for name, t in weights.items() if name.endswith("norm.weight")}
     oracle.load_state_dict(weights, strict=True)
     ids = random_ids(2, 40)
     expected = oracle.eval()(ids).logits
@@ -62,18 +68,58 @@ def assert_same_logits(decoder, oracle, attention_weights, record_property):
 def test_llama(name, kv_heads, shape, record_property):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    def weights(layer):
-        return {
-            "q_proj": layer.to_query.weight,
-            "k_proj": layer.to_key.weight,
-            "v_proj": layer.to_value.weight,
-        }
-
     decoder = tiny_decoder(name, **shape)
     config = LlamaConfig(
         **common_settings(decoder), num_key_value_heads=kv_heads, head_dim=shape.get("head_dim", 8)
     )
-    assert_same_logits(decoder, LlamaForCausalLM(config), weights, record_property)
+    assert_same_logits(decoder, LlamaForCausalLM(config), projections, record_property)
+
+
+@pytest.mark.parametrize("window", [1, 7])
+def test_mistrals_window(window, record_property):
+    from transformers import MistralConfig, MistralForCausalLM
+
+    decoder = tiny_decoder("gqa", window=window)
+    config = MistralConfig(**common_settings(decoder), num_key_value_heads=2, sliding_window=window)
+    assert_same_logits(decoder, MistralForCausalLM(config), projections, record_property)
+
+
+def test_diffllama(record_property):
+    from transformers import DiffLlamaConfig, DiffLlamaForCausalLM
+
+    def weights(layer):
+        # It pairs head h with h + H/2, where attnlab pairs neighbours.
+        reordered = {
+            name: t.view(4, 8, 32)[[0, 2, 1, 3]].flatten(0, 1) for name, t in projections(layer).items()
+        }
+        return reordered | {name: t for name, t in layer.named_parameters() if name.startswith("lambda_")}
+
+    decoder = tiny_decoder("differential", layers=3)
+    config = DiffLlamaConfig(**common_settings(decoder), num_key_value_heads=4)
+    assert_same_logits(decoder, DiffLlamaForCausalLM(config), weights, record_property)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_qwen3_next(kv_heads, record_property):
+    from transformers import Qwen3NextConfig, Qwen3NextForCausalLM
+
+    def weights(layer):
+        query_and_gate = torch.cat([t.weight.view(4, 8, 32) for t in (layer.to_query, layer.gate)], dim=1)
+        norms = {"q_norm": layer.query_norm.weight, "k_norm": layer.key_norm.weight}
+        return projections(layer) | norms | {"q_proj": query_and_gate.flatten(0, 1)}
+
+    decoder = tiny_decoder({"name": "gated", "kv_heads": kv_heads, "qk_norm": True})
+    settings = common_settings(decoder)
+    settings["rope_parameters"]["partial_rotary_factor"] = 1.0
+    config = Qwen3NextConfig(
+        **settings,
+        num_key_value_heads=kv_heads,
+        head_dim=8,
+        layer_types=["full_attention"] * 2,
+        mlp_only_layers=[0, 1],
+    )
+    # Its norms store their gain less one.
+    assert_same_logits(decoder, Qwen3NextForCausalLM(config), weights, record_property, gain_offset=1)
 
 
 @pytest.mark.parametrize("q_rank", [None, 10])

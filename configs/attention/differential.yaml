@@ -1,0 +1,3 @@
+# Pairs of heads, each the difference of two softmaxes.
+model:
+  attention: differential
