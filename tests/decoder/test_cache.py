@@ -1,0 +1,122 @@
+"""The cache of every attention: its logits, its size, and what a step copies."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.testing import assert_close
+
+from attention.kernels import BACKENDS
+from decoder import LayerGroups
+from tests.models import VARIANTS, every_variant, random_ids, tiny_decoder
+
+HEADS, HEAD_DIM, CAPACITY = 4, 8, 14
+
+# Per token and layer, with each default worked out for this shape.
+VALUES = {
+    "mha": lambda: 2 * HEADS * HEAD_DIM,
+    "gqa": lambda kv_heads=2, **_: 2 * kv_heads * HEAD_DIM,
+    "mqa": lambda: 2 * HEAD_DIM,
+    "mla": lambda kv_rank=8, rope_dim=4, **_: kv_rank + rope_dim,
+    "eg_mla": lambda kv_rank=8, rope_dim=4: kv_rank + rope_dim,
+    "lrkv": lambda rank=2, **_: 2 * (HEAD_DIM + HEADS * rank),
+    "gated": lambda kv_heads=4: 2 * kv_heads * HEAD_DIM,
+    "differential": lambda: 2 * HEADS * HEAD_DIM,
+    "tpa": lambda rank=2: 2 * rank * (HEADS + HEAD_DIM),
+    "gta": lambda kv_heads=2, rope_dim=4: kv_heads * HEAD_DIM + rope_dim,
+}
+
+# What the first two of three layers share, the window, and the tokens that each layer then has room for.
+LAYOUTS = [
+    *[(share, None, [14, 14, 14]) for share in (None, "weights", "out")],
+    *[(share, [2, 6, None], [2, 6, 14]) for share in (None, "weights", "out")],
+    (None, 4, [4, 4, 4]),
+    ("cache", None, [14, 0, 14]),
+    ("cache", 4, [4, 0, 4]),
+    ("cache", [2, 6, None], [6, 0, 14]),
+    ("cache", [3, None, 1], [14, 0, 1]),
+    ("cache", [6, 2, 99], [6, 0, 14]),
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def feed(decoder, cache, ids, sizes):
+    return torch.cat([decoder(chunk, cache=cache) for chunk in ids.split(sizes, dim=1)], dim=1)
+
+
+def allocated(slot):
+    return sum(stored.untyped_storage().nbytes() for stored in slot.storage.values())
+
+
+@every_variant
+@pytest.mark.parametrize(("share", "window", "room"), LAYOUTS, ids=[f"{s}-{w}" for s, w, _ in LAYOUTS])
+def test_logits_equal_one_pass_and_bytes_equal_the_formula(variant, share, window, room):
+    groups = LayerGroups(2, share) if share else None
+    decoder = tiny_decoder(variant, layers=3, layer_groups=groups, window=window).double()
+    values = VALUES[variant["name"]](**{key: value for key, value in variant.items() if key != "name"})
+    cache = decoder.new_cache(CAPACITY)
+
+    def assert_bytes(rows):
+        assert [allocated(slot) for slot in cache.slots] == [rows * tokens * values * 8 for tokens in room]
+        assert cache.nbytes == rows * sum(room) * values * 8
+
+    ids = random_ids(5, 12)
+    expected = decoder(ids)
+    assert_close(feed(decoder, cache, ids[:2], [5, 3, 1, 3]), expected[:2], atol=1e-11, rtol=0)
+    assert_bytes(rows=2)
+
+    cache.reset()
+    assert_close(feed(decoder, cache, ids[2:, :8], [5, 3]), expected[2:, :8], atol=1e-11, rtol=0)
+    assert_bytes(rows=3)
+
+    cache.select(torch.tensor([2, 0]))
+    assert_close(feed(decoder, cache, ids[[4, 2], 8:], [1, 3]), expected[[4, 2], 8:], atol=1e-11, rtol=0)
+    assert_bytes(rows=2)
+
+
+def test_a_window_bounds_the_cache_however_long_the_sequence():
+    decoder, ids = tiny_decoder("mqa", window=4).double(), random_ids(1, 60)
+    cache = decoder.new_cache(10**12)
+    assert_close(feed(decoder, cache, ids, [30] + [1] * 30), decoder(ids))
+    assert cache.nbytes == 2 * 4 * VALUES["mqa"]() * 8
+
+
+def test_more_tokens_than_the_capacity_are_refused():
+    decoder = tiny_decoder()
+    with pytest.raises(ValueError, match="made for 4 tokens and cannot hold 5"):
+        feed(decoder, decoder.new_cache(4), random_ids(1, 5), [4, 1])
+
+
+def largest_allocation_of_a_step(variant, backend):
+    """As a share of the smallest cached tensor. The profiler also sees copies inside torch's operators."""
+    decoder = tiny_decoder(variant, layers=1, head_dim=64)
+    decoder.backend = BACKENDS[backend]
+    cache, ids = decoder.new_cache(260), random_ids(2, 257)
+    decoder(ids[:, :-1], cache=cache)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as step:
+        decoder(ids[:, -1:], cache=cache)
+    largest = max(event.nbytes() for event in step.profiler.kineto_results.events())
+    return largest / min(stored.nbytes for stored in cache.slots[0].storage.values())
+
+
+@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *[VARIANTS[name] for name in ("mha", "gqa", "mqa", "gated", "differential", "gta")],
+        {"name": "mla", "kv_rank": 32},
+        {"name": "lrkv", "rope": "factored"},
+    ],
+    ids=lambda variant: variant["name"],
+)
+def test_a_step_copies_nothing_of_the_caches_size(variant, backend):
+    assert largest_allocation_of_a_step(variant, backend) < 0.25
+
+
+@pytest.mark.parametrize("name", ["eg_mla", "lrkv", "tpa"])
+def test_that_measure_sees_the_attentions_that_rebuild_their_keys(name):
+    assert largest_allocation_of_a_step(name, "sdpa") > 1
