@@ -1,0 +1,134 @@
+"""`check`."""
+
+import argparse
+import json
+import sys
+import traceback
+from contextlib import redirect_stdout
+from dataclasses import asdict, replace
+from typing import Any
+
+import jsonargparse
+
+from attention import ConfigError, PluginError, Recipe, load_plugin, resolve
+from attention.plugins import name_for
+from cli.parsing import Parser
+from cli.printing import print_table, print_values
+from studies.conformance import SHAPE, Facts, Report, Result, check_attention
+from studies.conformance.facts import SHIFT
+
+ARGUMENT = "--model.attention."
+SIZES = ("layers", "width", "heads", "head_dim")
+
+
+def check_command(arguments: list[str]) -> int:
+    try:
+        options = vars(_parser(arguments).parse(arguments))
+        with redirect_stdout(sys.stderr):  # A plugin's own prints stay out of the result.
+            reports = _check(options)
+    except PluginError as error:
+        traceback.print_exception(error.__cause__)
+        print(error, file=sys.stderr)
+        return 1
+    passed = all(report.passed for report in reports)
+    if options["json"]:
+        print(json.dumps({"format": 1, "passed": passed, "reports": list(map(_as_json, reports))}, indent=2))
+    else:
+        for index, report in enumerate(reports):
+            print(end="\n\n" if index else "")
+            _print_report(report)
+    return 0 if passed else 1
+
+
+def _parser(arguments: list[str]) -> Parser:
+    parser = Parser(
+        "check", "Test an attention against the plugin contract, on the CPU. Exits with 1 on a failure."
+    )
+    parser.epilog = f"The attention's arguments are written as for `fit`: {ARGUMENT}rank=8."
+    parser.add_argument(
+        "target", metavar="NAME|FILE.py", help="A name, a class path, or a file of attentions."
+    )
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    for size in SIZES:
+        default = getattr(SHAPE, size)
+        text = f"Default: {default or 'width / heads'}."
+        parser.add_argument(
+            f"--model.shape.{size}", dest=size, type=int, default=default, metavar="N", help=text
+        )
+    for flag in {argument.partition("=")[0] for argument in arguments if argument.startswith(ARGUMENT)}:
+        parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
+    return parser
+
+
+def _check(options: dict[str, Any]) -> list[Report]:
+    target = options["target"]
+    names = load_plugin(target) if "." in target else [name_for(target)]
+    shape = replace(SHAPE, **{size: options[size] for size in SIZES})
+    given = {flag.removeprefix(ARGUMENT): text for flag, text in options.items() if flag.startswith(ARGUMENT)}
+    return [check_attention(name, shape, **_typed(name, given)) for name in names]
+
+
+def _typed(name: str, given: dict[str, str]) -> dict[str, Any]:
+    """Read the values by the constructor's annotations, as `fit` does."""
+    Recipe.parse({"name": name, **given})
+    if not given:
+        return {}
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(resolve(name)[1], skip={1}, fail_untyped=False)
+    try:
+        parsed = parser.parse_args([f"--{key}={text}" for key, text in given.items()])
+    except argparse.ArgumentError as error:
+        settings = ", ".join(f"{key}={text}" for key, text in given.items())
+        raise ConfigError(
+            f"The attention {name} cannot take {settings}. {' '.join(str(error).split())}"
+        ) from error
+    return {key: parsed[key] for key in given}
+
+
+def _as_json(report: Report) -> dict[str, Any]:
+    values = asdict(report) | {"attention": report.attention.to_dict(), "passed": report.passed}
+    # JSON has no infinity.
+    return dict(json.loads(json.dumps(values, default=repr), parse_constant=lambda constant: None))
+
+
+def _print_report(report: Report) -> None:
+    shape, arguments = report.shape, report.attention.arguments
+    title = [
+        report.attention.name,
+        *(f"{key}={value}" for key, value in arguments.items() if value is not None),
+    ]
+    print(" ".join(title))
+    print(f"{shape.layers} layers, width {shape.width}, {shape.heads} heads of {shape.head_size}", end="; ")
+    print(f"{report.precision}, tolerance {report.tolerance:.0e}\n")
+    print_table(("check", "result", "error", ""), map(_row, report.results))
+    if report.facts is not None:
+        print()
+        _print_facts(report, report.facts)
+    if report.passed:
+        print(f"\n{report.attention.name} passed.")
+    else:
+        names = ", ".join(failure.name for failure in report.failures)
+        print(f"\n{report.explain_failures()}\n\n{report.attention.name} FAILED: {names}.")
+
+
+def _row(result: Result) -> tuple[str, str, str, str]:
+    error = "" if result.error is None else f"{result.error:.0e}" if result.error else "0"
+    status = "FAILED" if result.status == "failed" else result.status
+    return result.name, status, error, result.detail if result.status == "skipped" else result.claim
+
+
+def _print_facts(report: Report, facts: Facts) -> None:
+    share = facts.cached_values / (2 * report.shape.heads * report.shape.head_size)
+    shift = "not measured: it raises there"
+    if facts.shift_sensitivity is not None:
+        kind = "relative" if facts.shift_sensitivity <= report.tolerance else "absolute"
+        shift = f"{facts.shift_sensitivity:.0e} ({kind} positions)"
+    print_values(
+        {
+            "cached values per token and layer": f"{facts.cached_values:,g} ({share:.1%} of MHA's)",
+            f"change when positions move by {SHIFT}": shift,
+            "layers can share a cache": "no" if facts.sharing_obstacle else "yes",
+        }
+    )
+    if facts.sharing_obstacle:
+        print(f"\nnote: {facts.sharing_obstacle}")
