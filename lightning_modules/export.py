@@ -36,12 +36,12 @@ def export_model(reference: str | Path, out: str | Path) -> dict[str, Any]:
         form = native_form(decoder) or custom_form(decoder)
         special = {"bos_token_id": tokenizer.bos_id, "eos_token_id": list(tokenizer.stop_ids)}
         ours = {"format": FORMAT, "document_mask": stored.document_mask, **form.config.get(KEY, {})}
-        config = (
-            form.config | special | {"max_position_embeddings": stored.context, "dtype": "float32", KEY: ours}
-        )
+        config: dict[str, Any] = {**form.config, **special, KEY: ours}
+        config.update(max_position_embeddings=stored.context, dtype="float32")
 
         _write_json(folder / "config.json", config)
-        _write_json(folder / "generation_config.json", special | {"pad_token_id": tokenizer.eos_id})
+        # No pad_token_id: `generate` could take the end of text that opens a prompt for padding, and mask it.
+        _write_json(folder / "generation_config.json", special)
         _write_tokenizer(folder, tokenizer, config["model_type"])
         for filename, code in form.code.items():
             (folder / filename).write_bytes(code)

@@ -26,5 +26,5 @@ def _import_modeling() -> ModuleType:
 modeling = _import_modeling()
 
 
-class AttnlabConfig(PreTrainedConfig):
+class AttnlabConfig(PreTrainedConfig):  # type: ignore[no-untyped-call]
     model_type = "attnlab"

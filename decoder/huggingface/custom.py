@@ -1,6 +1,7 @@
 """Any network as a model with custom code, which transformers loads where attnlab is installed."""
 
 import ast
+import hashlib
 import sys
 import warnings
 from dataclasses import asdict, replace
@@ -31,7 +32,7 @@ with modeling.own_plugins() as PLUGINS:
 
 def custom_form(decoder: Decoder) -> Form:
     architecture = decoder.architecture
-    code = {"configuration_attnlab.py": (resources.files(__package__) / "bootstrap.py").read_bytes()}
+    code: dict[str, bytes] = {}
     origin, loading, members = origin_of(architecture.attention.name), "", ""
     if origin is not None and origin.source.endswith(".py"):
         code[PLUGIN_FILE] = Path(origin.source).read_bytes()
@@ -41,6 +42,11 @@ def custom_form(decoder: Decoder) -> Form:
         loading = f"\nmodeling.load_plugin({origin.source!r})\n"
         _warn(origin.source.rpartition(".")[0])
     code["modeling_attnlab.py"] = _MODELING.format(loading=loading, members=members).encode()
+    # transformers reuses the model class that it last loaded for an identical configuration file in a folder
+    # of the same name. Without the digest, runs/b/export would silently run the plugin of runs/a/export.
+    digest = f"\n\n# Goes with the code {hashlib.sha256(b''.join(code.values())).hexdigest()[:16]}.\n"
+    bootstrap = (resources.files(__package__) / "bootstrap.py").read_bytes()
+    code["configuration_attnlab.py"] = bootstrap + digest.encode()
     config = {
         "model_type": "attnlab",
         "architectures": ["AttnlabForCausalLM"],

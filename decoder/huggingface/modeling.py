@@ -56,7 +56,7 @@ class CompactCache:
         self.inner.select(rows)
 
 
-class DecoderForCausalLM(PreTrainedModel, GenerationMixin):
+class DecoderForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
     """The base of an export's model class.
 
     Attributes:
@@ -77,7 +77,7 @@ class DecoderForCausalLM(PreTrainedModel, GenerationMixin):
         saved = self.state_dict().keys()
         buffers = self.named_buffers(remove_duplicate=False)
         self._unsaved = {name: buffer for name, buffer in buffers if name not in saved}
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
     def initialize_weights(self) -> None:

@@ -141,7 +141,7 @@ def export_plugin(checkpoint_of, tmp_path):
     """Exports a model whose attention is in a file that is gone afterwards."""
 
     def export(name, end=3):
-        file = tmp_path / f"{name}.py"
+        file = tmp_path / f"plugin_{end}.py"
         file.write_text(PLUGIN.format(end=end))
         with patch.dict(registry._registered):
             load_plugin(file)
@@ -154,7 +154,7 @@ def export_plugin(checkpoint_of, tmp_path):
 
 
 def test_each_export_runs_its_own_copy_of_a_plugin(export_plugin, tokenizer, tmp_path):
-    decoders = {"first": export_plugin("first"), "second": export_plugin("second", end=-2)}
+    decoders = {name: export_plugin(name, end) for name, end in (("first/out", 3), ("second/out", -2))}
     for name, decoder in decoders.items():
         with pytest.raises(ConfigError, match=rf"Pass --plugin .*{name}/attention_plugin\.py"):
             open_model(tmp_path / name)
@@ -170,6 +170,19 @@ def test_a_plugins_neighbours_are_pointed_out(checkpoint_of, tmp_path):
         load_plugin(tmp_path / "plugin.py")
         with pytest.warns(UserWarning, match="can import the module tilt_settings"):
             export_model(checkpoint_of(network("tilted")), tmp_path / "out")
+
+
+def test_a_class_path_is_imported_by_the_export(checkpoint_of, tokenizer, tmp_path, monkeypatch):
+    (tmp_path / "tilting.py").write_text(PLUGIN.format(end=2))
+    monkeypatch.syspath_prepend(tmp_path)
+    with patch.dict(registry._registered):
+        load_plugin("tilting.Tilted")
+        decoder = network("tilted")
+        with pytest.warns(UserWarning, match="can import the module tilting"):
+            export_model(checkpoint_of(decoder), tmp_path / "out")
+        registry.unregister("tilted")
+        del sys.modules["tilting"]
+        assert_faithful(tmp_path / "out", decoder, tokenizer, trust_remote_code=True)
 
 
 def test_the_command_overwrites_nothing_and_leaves_no_part(lightning, checkpoint_of, tmp_path):
