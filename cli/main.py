@@ -17,6 +17,7 @@ COMMANDS = {
     "check": ("check", "Test an attention against the plugin contract"),
     "generate": ("generate", "Continue a prompt with a model"),
     "export": ("export", "Write a model as a Hugging Face folder"),
+    "dashboard": ("dashboard", "Build the W&B workspace that compares attentions"),
     "list": ("inspection", "Show the attentions, the kernels usable here and the packaged configs"),
 }
 
@@ -70,7 +71,7 @@ def _run(command: str, arguments: list[str]) -> int:
             traceback.print_exception(error.__cause__)
         return _fail(str(error), 2)
     except RunError as error:
-        return _fail(str(error), 1)
+        return _fail(str(error), error.status)
 
 
 def _fail(message: str, status: int) -> int:

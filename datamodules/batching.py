@@ -5,6 +5,7 @@ The loaders are plain iterables, not `DataLoader`s, so Lightning adds no distrib
 
 import hashlib
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar, cast
@@ -136,5 +137,12 @@ def _load(data: Batchable[Item, Collated], batches: Iterable[list[int]], workers
         pin_memory=torch.cuda.is_initialized(),
         # Without its own generator, a DataLoader draws a seed from the global one.
         generator=torch.Generator(),
+        worker_init_fn=_leave_process_group,
     )
     return iter(loader)
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C reaches a whole process group, and a run needs its workers until it has saved."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()

@@ -5,8 +5,7 @@
 and `config` (the run's settings).
 """
 
-import errno
-import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,14 @@ import torch
 from lightning.pytorch.plugins import CheckpointIO
 
 from attention import ConfigError, require
-from lightning_modules.errors import RunError
-from lightning_modules.files import replacing
+from lightning_modules.files import replacing, writing_checkpoint
+from lightning_modules.sharded_checkpoint import INDEX, make_replaceable, read_sharded, remove_unlinked
+from lightning_modules.shards import map_tensors, whole
 
 KEY = "attnlab"
 FORMAT = 1
 LAST = Path("checkpoints/last.ckpt")
+BEFORE_DECAY = Path("checkpoints/before_decay.ckpt")
 
 Checkpoint = dict[str, Any]
 
@@ -28,7 +29,7 @@ def find_checkpoint(reference: str | Path) -> Path:
     """A checkpoint itself, or the last one of a run folder."""
     path = Path(reference).expanduser()
     require(path.exists(), f"There is no checkpoint or run folder at {path}.")
-    if path.is_dir():
+    if path.is_dir() and not (path / INDEX).exists():
         require((path / LAST).exists(), f"{path} is not a run folder with a checkpoint: it has no {LAST}.")
         return path / LAST
     return path
@@ -36,8 +37,9 @@ def find_checkpoint(reference: str | Path) -> Path:
 
 def read_checkpoint(path: Path, mapped: bool = True) -> Checkpoint:
     """Read a checkpoint without running any code in it. Mapped tensors are read only when used."""
+    read = partial(torch.load, map_location="cpu", weights_only=True, mmap=mapped)
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        checkpoint = read_sharded(path, read) if path.is_dir() else read(path)
     except PermissionError as error:
         raise ConfigError(f"Cannot read {path}: permission denied.") from error
     except Exception as error:  # A damaged archive raises whatever its parser trips on.
@@ -58,24 +60,17 @@ class AtomicCheckpointIO(CheckpointIO):
     """Lightning stages a checkpoint in TMPDIR, from where a kill or a full disk can destroy the last one."""
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: Any = None) -> None:
-        try:
-            with replacing(Path(path)) as file:
-                torch.save(checkpoint, file)
-        except (OSError, RuntimeError) as error:
-            raise write_error(Path(path), error) from error
+        path = Path(path)
+        with writing_checkpoint(path), replacing(path) as file:
+            torch.save(checkpoint, file)
+            make_replaceable(path)
+        remove_unlinked(path.parent)
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> Checkpoint:
-        # Not mapped: the optimizer would keep the file open, and its state would live in it.
-        return read_checkpoint(Path(path), mapped=False)
+        # Not mapped: the optimizer's state would go on living in the file.
+        return dict(map_tensors(whole, read_checkpoint(Path(path), mapped=False)))
 
     def remove_checkpoint(self, path: str | Path) -> None:
         Path(path).unlink(missing_ok=True)
-
-
-def write_error(path: Path, error: BaseException) -> RunError:
-    # torch's zip writer hides the system's error behind one of its own.
-    cause = error.__context__ if isinstance(error.__context__, OSError) else error
-    reason = os.strerror(cause.errno or errno.EIO) if isinstance(cause, OSError) else str(cause)
-    return RunError(f"Cannot write the checkpoint {path}: {reason}. The previous one is untouched.")

@@ -20,11 +20,11 @@ from datamodules import Batch, Tokenizer
 from decoder import Architecture, Decoder, Description, LayerGroups, Shape, describe
 from lightning_modules.callbacks.training_log import TrainingLog
 from lightning_modules.checkpoint import FORMAT, KEY, Checkpoint
+from lightning_modules.fsdp import FullySharded, gathered, load_weights
 from lightning_modules.models import open_model
 from lightning_modules.optimizer import MuonAdamW, OptimizerSettings
 from lightning_modules.schedule import Schedule
 from lightning_modules.settings import flatten, refuse_conflicts
-from lightning_modules.shards import shard_like
 from lightning_modules.steps import Steps, restore_step
 
 
@@ -169,15 +169,13 @@ class DecoderModule(LightningModule):
 
     def configure_model(self) -> None:
         if not self._built:
+            strategy = self._trainer and self.trainer.strategy
+            build = strategy.build if isinstance(strategy, FullySharded) else Decoder
             # On the CPU, so that the weights do not depend on the device's generator.
             with torch.device("cpu"):
-                self.decoder = Decoder(self.architecture, self.seed)
+                self.decoder = build(self.architecture, self.seed)
             if self.pretrained is not None:
-                current = self.decoder.state_dict()
-                weights = self.pretrained.weights()
-                self.decoder.load_state_dict(
-                    {n: shard_like(t, current.get(n, t)) for n, t in weights.items()}
-                )
+                load_weights(self.decoder, self.pretrained.weights())
             self.decoder.activation_checkpointing = self.activation_checkpointing
             if self.compile_blocks:
                 for block in self.decoder.blocks:
@@ -196,11 +194,17 @@ class DecoderModule(LightningModule):
         return cast(Tensor, self.decoder(ids, positions))
 
     @contextmanager
-    def generating(self) -> Iterator[Decoder]:
-        """The decoder in the run's precision, uncompiled, since a cached step has a new shape each time."""
+    def uncompiled(self) -> Iterator[None]:
+        """The run's precision without its compilation, for passes whose shapes vary."""
         eager = torch.compiler.set_stance("force_eager") if self.compile_blocks else nullcontext()
         with eager, self.trainer.precision_plugin.forward_context():
-            yield self.decoder
+            yield
+
+    @contextmanager
+    def generating(self) -> Iterator[Decoder]:
+        """A decoder that this rank can run on its own. Every rank must enter."""
+        with self.uncompiled():
+            yield gathered(self.decoder)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         moved = super().transfer_batch_to_device(batch, device, dataloader_idx)

@@ -5,12 +5,13 @@ import io
 import netrc
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -98,12 +99,10 @@ class WandbLog(Logger):
         if self._run is None:
             import wandb
 
-            mode = os.environ.get("WANDB_MODE") or "online"
-            if mode in ("online", "run", "shared") and not has_wandb_key():
-                mode = "offline"
+            mode = wandb_mode()
             self._run = wandb.init(
                 dir=self.folder,
-                mode="offline" if mode == "dryrun" else mode,  # type: ignore[arg-type]
+                mode=mode,  # type: ignore[arg-type]
                 resume="allow" if mode == "online" else None,
                 reinit="create_new",
                 settings=wandb.Settings(silent=True, console="off"),
@@ -124,6 +123,15 @@ class WandbLog(Logger):
             with self._survive():
                 self.experiment.config.update(dict(params), allow_val_change=True)
 
+    @rank_zero_only
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows and not self.failed:
+            with self._survive():
+                import wandb
+
+                table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+                self.experiment.log({name: table})
+
     def finish(self, succeeded: bool) -> None:
         """Close the run, so that the next one in this process is its own."""
         if self._run is not None:
@@ -141,6 +149,25 @@ class WandbLog(Logger):
                 f"W&B failed, and the run goes on without it: {type(error).__name__}: {error}",
                 file=sys.stderr,
             )
+
+
+def log_table(trainer: Trainer, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Send rows of equal keys to the run's W&B, if it has one."""
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLog):
+            logger.log_table(name, rows)
+
+
+def default_project() -> str:
+    return os.environ.get("WANDB_PROJECT") or "attnlab"
+
+
+def wandb_mode() -> str:
+    """`online` if there is a key and $WANDB_MODE allows it, else `offline` or `disabled`."""
+    mode = os.environ.get("WANDB_MODE") or "online"
+    if mode == "disabled":
+        return mode
+    return "online" if mode not in ("offline", "dryrun") and has_wandb_key() else "offline"
 
 
 def has_wandb_key() -> bool:

@@ -24,6 +24,7 @@ from decoder.huggingface import (
     read_config,
 )
 from lightning_modules.checkpoint import KEY, LAST, find_checkpoint, read_checkpoint
+from lightning_modules.shards import map_tensors, whole
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def _open_checkpoint(reference: str | Path) -> StoredModel:
         Architecture.from_dict(stored["architecture"]),
         Tokenizer.from_dict(stored["tokenizer"]),
         stored["context"],
-        lambda: weights,
+        lambda: map_tensors(whole, weights),
         stored["document_mask"],
     )
 

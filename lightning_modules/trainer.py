@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from attention import ConfigError, require
 from lightning_modules.callbacks.progress import ProgressLines
 from lightning_modules.checkpoint import AtomicCheckpointIO
+from lightning_modules.fsdp import FullySharded
 
 DEFAULTS: dict[str, Any] = {
     "max_steps": 200,
@@ -19,7 +20,11 @@ DEFAULTS: dict[str, Any] = {
     "check_val_every_n_epoch": None,
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
+    # Parameters that FSDP gathers in inference mode could not be trained afterwards.
+    "inference_mode": False,
 }
+# Lightning's others would run, but lose the results in spawned processes or misweigh the gradients.
+STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 EPOCH_SETTINGS = (
     "max_epochs",
     "min_epochs",
@@ -29,11 +34,12 @@ EPOCH_SETTINGS = (
 )
 
 
-def make_trainer(**settings: Any) -> Trainer:
+def make_trainer(sharded_checkpoints: bool = False, **settings: Any) -> Trainer:
     """Takes the arguments of `lightning.Trainer`.
 
     `val_check_interval` counts optimizer steps and `limit_val_batches` whole batches, so that neither
     depends on the accumulation. Precision is bf16-mixed on a GPU that has it, and fp32 elsewhere.
+    The strategy `fsdp` is FSDP2, and `sharded_checkpoints` applies to it alone.
     """
     settings = DEFAULTS | settings
     for name in EPOCH_SETTINGS:
@@ -59,6 +65,15 @@ def make_trainer(**settings: Any) -> Trainer:
     if settings.get("precision") is None and settings["accelerator"] in ("cuda", "gpu"):
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         settings["precision"] = "bf16-mixed" if has_bf16 else None
+
+    strategy = settings.get("strategy", "auto")
+    if str(strategy).lower() in ("fsdp", "fsdp2"):
+        settings["strategy"] = FullySharded(sharded_checkpoints)
+    elif isinstance(strategy, str):
+        require(
+            strategy.lower() in STRATEGIES,
+            f"--trainer.strategy={strategy} is an invalid strategy here. Choose from: auto, ddp, fsdp.",
+        )
 
     plugins = settings["plugins"] = as_list(settings.get("plugins"))
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):

@@ -1,15 +1,28 @@
-"""Saves `last.ckpt` between optimizer steps."""
+"""Saves between optimizer steps: at intervals, before the decay, on a signal, and at the end."""
 
+import signal
+import sys
+import threading
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_modules.checkpoint import LAST
+from lightning_modules.checkpoint import BEFORE_DECAY, LAST
+from lightning_modules.decoder_module import DecoderModule
+from lightning_modules.errors import InterruptedRun
+from lightning_modules.ranks import HostVote, together
+
+# SLURM can send SIGUSR1 ahead of a time limit.
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Checkpoints(Callback):
     """Saves just before the next step, so that a checkpoint's step is logged and validated in full.
+
+    It takes the signals over from Lightning, which exits with 0, may stop in the middle of a step, and
+    hangs when only some ranks are signalled.
 
     Args:
         folder: The run folder.
@@ -18,17 +31,50 @@ class Checkpoints(Callback):
 
     def __init__(self, folder: Path, every: int) -> None:
         self.folder, self.every = folder, every
-        self._seen = 0
+        self._seen = self._signal = 0
+        self._handlers: dict[int, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._vote = HostVote()
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.getsignal(number) for number in SIGNALS}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen = trainer.global_step
+        for number in self._handlers:
+            signal.signal(number, self._notice)
+
+    def _notice(self, number: int, frame: FrameType | None) -> None:
+        if number == self._signal == signal.SIGINT:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait.
+        self._signal = number
+        print("Stopping after this step.", file=sys.stderr)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step = trainer.global_step
-        if step > self._seen:
-            self._seen = step
-            if self.every and step % self.every == 0:
-                trainer.save_checkpoint(self.folder / LAST, weights_only=False)
+        step, schedule = trainer.global_step, cast(DecoderModule, pl_module).schedule
+        if step == self._seen:
+            return
+        self._seen, stop = step, self._vote(self._signal)
+        if schedule.name == "stable_decay" and step == schedule.decay_start(trainer.max_steps):
+            _save(trainer, self.folder / BEFORE_DECAY)
+        if stop or (self.every and step % self.every == 0):
+            _save(trainer, self.folder / LAST)
+        if stop:
+            raise InterruptedRun(stop, step, self.folder)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self.folder / LAST, weights_only=False)
+        _save(trainer, self.folder / LAST)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+
+def _save(trainer: Trainer, path: Path) -> None:
+    """`Trainer.save_checkpoint` would leave the other ranks at a barrier if the first cannot write."""
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    with together():
+        trainer.strategy.save_checkpoint(checkpoint, path)

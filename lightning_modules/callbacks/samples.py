@@ -1,14 +1,16 @@
 """Shows what the model writes."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from decoder.generation import Sampling
 from lightning_modules.completion import complete
 from lightning_modules.decoder_module import DecoderModule
+from lightning_modules.loggers import log_table
 
+TABLE = "samples"
 SAMPLING = Sampling(temperature=0.8, top_k=50)
 
 
@@ -27,6 +29,12 @@ class Samples(Callback):
         self.prompts, self.tokens = prompts, tokens
         self.latest: list[dict[str, str]] = []
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest": self.latest}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.latest = state_dict["latest"]
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = cast(DecoderModule, pl_module)
         with module.generating() as decoder:
@@ -36,3 +44,4 @@ class Samples(Callback):
                     {"prompt": prompt, "text": completion.text}
                     for prompt, completion in zip(self.prompts, completions, strict=True)
                 ]
+                log_table(trainer, TABLE, [{"step": trainer.global_step, **sample} for sample in self.latest])

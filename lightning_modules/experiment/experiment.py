@@ -153,6 +153,7 @@ def _add_run_arguments(parser: LightningArgumentParser) -> None:
     add("--run_dir", type=str | None, help="Folder of the results. The same command there resumes.")
     add("--ckpt_path", type=str | None, help="A checkpoint or run folder to continue or evaluate.")
     add("--checkpoint_every", type=int, default=500, help="Steps between checkpoints; 0 for only the last.")
+    add("--sharded_checkpoints", type=bool, default=False, help="Under FSDP, each rank saves its own part.")
     add("--sample_prompts", type=list[str], default=[""], help="What the model continues at each validation.")
     add("--sample_tokens", type=int, default=48, help="The length of those samples; 0 for none.")
     add("--wandb", type=bool, default=True, help="Log to Weights & Biases, offline if there is no key.")

@@ -1,11 +1,12 @@
 """Decides where a `fit` starts, and refuses to continue a run under other settings."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from attention import require
-from lightning_modules.checkpoint import KEY, find_checkpoint, read_checkpoint
+from lightning_modules.checkpoint import BEFORE_DECAY, KEY, Checkpoint, find_checkpoint, read_checkpoint
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.settings import flatten, refuse_conflicts
@@ -17,11 +18,10 @@ FREE = (
     "model.activation_checkpointing",
     "data.num_workers",
     "data.cache_dir",
-    "data.source",
-    "data.validation",
 )
+PATHS = ("data.source", "data.validation")
 FIXED_OF_TRAINER = ("max_steps", "precision", "gradient_clip_val", "gradient_clip_algorithm")
-REMEDY = "Restore those settings, or start a new run in another --run_dir."
+REMEDY = "Restore that, or start a new run in another --run_dir."
 
 
 @dataclass(frozen=True)
@@ -42,32 +42,70 @@ class Start:
 
 def find_start(experiment: Experiment, folder: RunFolder) -> Start:
     settings, named = experiment.settings, experiment.settings["ckpt_path"]
-    path = folder.checkpoint if folder.checkpoint.exists() else named and find_checkpoint(named)
+    own = next((path for path in (folder.checkpoint, folder.path / BEFORE_DECAY) if path.exists()), None)
+    path = own or (named and find_checkpoint(named))
     if not path:
         return _without_checkpoint(settings, folder)
     checkpoint = read_checkpoint(path)
-    stored, step = checkpoint[KEY], checkpoint["global_step"]
+    stored = checkpoint[KEY]
     require(
         # A run that began from `named` has moved on to its own checkpoints.
         not named or named == stored["config"].get("ckpt_path") or find_checkpoint(named).samefile(path),
         f"{folder.path} holds a run of its own, which --ckpt_path would overwrite. Choose another --run_dir.",
     )
-    refuse_conflicts(_fixed(settings), _fixed(stored["config"]), str(path), REMEDY)
-    origin, earlier = experiment.model.origin, stored["plugin"]
-    require(
-        not (origin and earlier) or origin.digest == earlier["digest"],
-        f"The code of the attention {experiment.attention} has changed since {path} was written. "
-        "Restore it, or start a new run in another --run_dir.",
-    )
-    finished = path == folder.checkpoint and folder.summary.exists()
-    return Start(path, step, stored["data"], finished)
+    _require_same_code(experiment, stored, path)
+    given, earlier = _fixed(settings), _fixed(stored["config"])
+    steps = given["trainer.max_steps"]
+    extended = steps > earlier.get("trainer.max_steps", steps)
+    if extended:
+        del given["trainer.max_steps"]
+    refuse_conflicts(given, earlier, str(path), REMEDY)
+    if extended:
+        path, checkpoint = _before_decay(experiment, path, checkpoint)
+    # An extension that is under way has put the shorter run's summary aside.
+    finished = bool(own) and not extended and folder.summary.exists()
+    return Start(path, checkpoint["global_step"], stored["data"], finished)
 
 
 def require_same_data(experiment: Experiment, start: Start) -> None:
     require(
         start.data in (None, experiment.model.data.fingerprint()),
-        f"The text of data.source or data.validation is not what {start.checkpoint} was trained with. "
-        "Restore it, or start a new run in another --run_dir.",
+        f"The text of data.source or data.validation is not what {start.checkpoint} was trained with. {REMEDY}",
+    )
+
+
+def set_aside_shorter_run(folder: RunFolder, start: Start) -> None:
+    """Keep what an extension would overwrite, under names that end in its number of steps."""
+    steps = read_checkpoint(folder.checkpoint)["global_step"] if folder.checkpoint.exists() else 0
+    if folder.summary.exists():
+        steps = steps or folder.read_summary().get("steps", 0)
+        if folder.metrics.exists():
+            shutil.copy(folder.metrics, folder.path / f"metrics-{steps}.csv")
+        folder.summary.replace(folder.path / f"summary-{steps}.json")
+    if folder.checkpoint.exists() and steps > start.step:
+        folder.checkpoint.replace(folder.checkpoint.with_name(f"step-{steps}.ckpt"))
+
+
+def _before_decay(experiment: Experiment, path: Path, checkpoint: Checkpoint) -> tuple[Path, Checkpoint]:
+    """The latest checkpoint that a longer run would have passed through too."""
+    schedule, steps = experiment.model.schedule, checkpoint[KEY]["config"]["trainer"]["max_steps"]
+    require(
+        schedule.name == "stable_decay",
+        f"trainer.max_steps was {steps}, and a cosine schedule cannot be extended: every rate depends on it. "
+        f"{REMEDY}",
+    )
+    if checkpoint["global_step"] <= schedule.decay_start(steps):
+        return path, checkpoint
+    kept = path.with_name(BEFORE_DECAY.name)
+    require(kept.exists(), f"A larger trainer.max_steps needs {kept}, which is missing. {REMEDY}")
+    return kept, read_checkpoint(kept)
+
+
+def _require_same_code(experiment: Experiment, stored: dict[str, Any], path: Path) -> None:
+    origin, earlier = experiment.model.origin, stored["plugin"]
+    require(
+        not (origin and earlier) or origin.digest == earlier["digest"],
+        f"The code of the attention {experiment.attention} has changed since {path} was written. {REMEDY}",
     )
 
 
@@ -79,15 +117,15 @@ def _without_checkpoint(settings: dict[str, Any], folder: RunFolder) -> Start:
         earlier is not None and "steps" in folder.read_summary(),
         f"{folder.path} holds the results of another command. Choose another --run_dir.",
     )
-    paths = ("data.source", "data.validation")  # There is no fingerprint to go by.
-    refuse_conflicts(_fixed(settings, paths), _fixed(earlier or {}, paths), str(folder.config), REMEDY)
+    # With no fingerprint to go by, the paths must agree.
+    refuse_conflicts(_fixed(settings, FREE), _fixed(earlier or {}, FREE), str(folder.config), REMEDY)
     return Start(finished=True)
 
 
-def _fixed(settings: dict[str, Any], also: tuple[str, ...] = ()) -> dict[str, Any]:
+def _fixed(settings: dict[str, Any], free: tuple[str, ...] = FREE + PATHS) -> dict[str, Any]:
     return {
         key: value
         for key, value in flatten(settings).items()
-        if key in (*also, "seed_everything", *(f"trainer.{name}" for name in FIXED_OF_TRAINER))
-        or (key.startswith(("model.", "data.")) and key not in FREE)
+        if key in ("seed_everything", *(f"trainer.{name}" for name in FIXED_OF_TRAINER))
+        or (key.startswith(("model.", "data.")) and key not in free)
     }

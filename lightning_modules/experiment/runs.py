@@ -1,6 +1,5 @@
 """Carries out an experiment, and leaves its results in the run folder."""
 
-import os
 import secrets
 import sys
 from collections.abc import Iterator
@@ -12,15 +11,17 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from attention import require
+from lightning_modules.callbacks.attention_statistics import AttentionStatistics
 from lightning_modules.callbacks.checkpoints import Checkpoints
 from lightning_modules.callbacks.samples import Samples
 from lightning_modules.callbacks.training_log import TrainingLog
+from lightning_modules.errors import RunError
 from lightning_modules.experiment.experiment import Experiment
-from lightning_modules.experiment.resume import find_start, require_same_data
+from lightning_modules.experiment.resume import find_start, require_same_data, set_aside_shorter_run
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.figures import draw_loss
 from lightning_modules.files import write_text
-from lightning_modules.loggers import MetricsFile, WandbLog
+from lightning_modules.loggers import MetricsFile, WandbLog, default_project
 from lightning_modules.trainer import as_list, make_trainer
 
 
@@ -37,7 +38,7 @@ def fit(experiment: Experiment) -> Outcome:
     """Train, continuing from the run folder's checkpoint if it has one."""
     model, settings = experiment.model, experiment.settings
     folder = RunFolder.at(settings["run_dir"], experiment.attention)
-    callbacks: list[Callback] = [log := TrainingLog()]
+    callbacks: list[Callback] = [log := TrainingLog(), AttentionStatistics()]
     if settings["trainer"]["enable_checkpointing"] is not False:
         # First, so that the log's clock starts after a checkpoint is written.
         callbacks.insert(0, Checkpoints(folder.path, settings["checkpoint_every"]))
@@ -54,6 +55,8 @@ def fit(experiment: Experiment) -> Outcome:
         require_same_data(experiment, start)
         if start.finished:
             return Outcome(folder, folder.read_summary() if trainer.is_global_zero else None, True)
+        if trainer.is_global_zero:
+            set_aside_shorter_run(folder, start)
         with _logging(experiment, folder, trainer, start.step):
             trainer.fit(model, datamodule=experiment.datamodule, ckpt_path=start.checkpoint)
         if not trainer.is_global_zero:
@@ -92,7 +95,7 @@ def _trainer(experiment: Experiment, folder: RunFolder, callbacks: list[Callback
         logger for logger in as_list(settings["logger"]) if isinstance(logger, Logger)
     ] or False
     settings["default_root_dir"] = settings["default_root_dir"] or folder.path
-    return make_trainer(**settings)
+    return make_trainer(experiment.settings["sharded_checkpoints"], **settings)
 
 
 def _prepare(experiment: Experiment, trainer: Trainer, stage: str) -> None:
@@ -118,13 +121,19 @@ def _logging(experiment: Experiment, folder: RunFolder, trainer: Trainer, step: 
             loggers.append(wandb)
         folder.write_config(settings)
     trainer.loggers = [*loggers, *trainer.loggers]
-    succeeded = False
+    succeeded, failure = False, None
     try:
         yield
         succeeded = True
+    except RunError as error:
+        failure = error
     finally:
         if wandb is not None:
             wandb.finish(succeeded)
+    # A launcher kills the ranks that remain when one exits with an error, so the first closes its logs before.
+    trainer.strategy.barrier()
+    if failure is not None:
+        raise failure
 
 
 def _wandb(experiment: Experiment, folder: RunFolder, same_run: bool) -> WandbLog:
@@ -136,7 +145,7 @@ def _wandb(experiment: Experiment, folder: RunFolder, same_run: bool) -> WandbLo
         folder.path,
         id=id_file.read_text(),
         name=name if name.startswith(experiment.attention) else f"{experiment.attention}-{name}",
-        project=settings["wandb_project"] or os.environ.get("WANDB_PROJECT", "attnlab"),
+        project=settings["wandb_project"] or default_project(),
         group=settings["wandb_group"] or experiment.attention,
         job_type=experiment.command,
         config={"attention": experiment.attention, **asdict(experiment.model.description), **settings},

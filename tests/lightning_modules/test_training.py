@@ -51,7 +51,7 @@ def test_accumulation_weighs_uneven_targets_alike(lightning, tiny, accumulation)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_weigh_uneven_targets_alike(tiny, tmp_path, strategy):
     flags = [*tiny, *UNEVEN, *PLAIN_ADAMW]
     split = ["--trainer.devices=2", f"--trainer.strategy={strategy}", "--trainer.accumulate_grad_batches=2"]

@@ -1,0 +1,3 @@
+# Parameters, gradients and optimizer state sharded over every GPU of the machine.
+trainer:
+  strategy: fsdp

@@ -1,0 +1,115 @@
+"""`--trainer.strategy=fsdp`: FSDP2, with checkpoints that any other strategy can open.
+
+Lightning's `fsdp` is FSDP1, which refuses CPUs, norm clipping and Muon.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.optim import Optimizer
+
+from decoder import Architecture, Decoder
+from lightning_modules.checkpoint import Checkpoint, read_checkpoint
+from lightning_modules.sharded_checkpoint import save_sharded
+from lightning_modules.shards import map_tensors, shard_like, whole
+
+
+class FullySharded(ModelParallelStrategy):
+    """Shards parameters, gradients and optimizer state over all ranks.
+
+    Args:
+        sharded_checkpoints: Each rank writes its own part, rather than the first gathering all.
+    """
+
+    def __init__(self, sharded_checkpoints: bool = False) -> None:
+        super().__init__(tensor_parallel_size=1)
+        self.sharded_checkpoints = sharded_checkpoints
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.world_size
+        super().setup_environment()
+
+    def build(self, architecture: Architecture, seed: int) -> Decoder:
+        """Shard each layer group as it is built, so that no rank ever holds the whole model."""
+        settings: dict[str, Any] = {"mesh": self.device_mesh["data_parallel"], "reshard_after_forward": True}
+
+        def shard(blocks: list[Any]) -> None:
+            # One unit for the group, or its shared weights would come apart.
+            fully_shard(blocks if len(blocks) > 1 else blocks[0], **settings)
+
+        decoder = Decoder(architecture, seed, place=shard)
+        fully_shard(decoder, **settings)
+        register_fsdp_forward_method(decoder, "loss")
+        return decoder
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.model is not None
+        return self._stored(self.model.state_dict(keep_vars=True))
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self._stored(optimizer.state_dict())
+
+    def _stored(self, state: dict[str, Any]) -> dict[str, Any]:
+        def gather(t: Tensor) -> Tensor | None:
+            gathered = whole(t.detach())
+            return gathered.cpu() if self.is_global_zero else None
+
+        return state if self.sharded_checkpoints else cast(dict[str, Any], map_tensors(gather, state))
+
+    def save_checkpoint(self, checkpoint: Checkpoint, filepath: Any, storage_options: Any = None) -> None:
+        if self.sharded_checkpoints:
+            save_sharded(checkpoint, Path(self.broadcast(filepath)))
+        elif self.is_global_zero:
+            self.checkpoint_io.save_checkpoint(checkpoint, filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Checkpoint:
+        return read_checkpoint(Path(checkpoint_path))
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.model is not None
+        load_weights(self.model, checkpoint["state_dict"])
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, stored in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            state = {
+                index: {key: shard_like(t, parameters[index]).clone() for key, t in values.items()}
+                for index, values in stored["state"].items()
+            }
+            optimizer.load_state_dict(stored | {"state": state})
+
+
+def load_weights(network: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Load whole tensors strictly, one at a time, into a network that may be sharded."""
+    current = network.state_dict()
+    network.load_state_dict({name: shard_like(t, current.get(name, t)) for name, t in weights.items()})
+
+
+def gathered(decoder: Decoder) -> Decoder:
+    """The decoder, or a whole copy if it is sharded, so that a rank can run it alone. All ranks must call this.
+
+    Unsharding in place would not do: FSDP records each forward pass, and its ranks then wait for each other.
+    """
+    if not isinstance(decoder, FSDPModule):
+        return decoder
+    with torch.device("meta"):
+        copy = Decoder(decoder.architecture)
+    for name, tensor in (*decoder.named_parameters(), *decoder.named_buffers()):
+        owner, _, leaf = name.rpartition(".")
+        value = whole(tensor.detach())
+        setattr(
+            copy.get_submodule(owner),
+            leaf,
+            nn.Parameter(value) if isinstance(tensor, nn.Parameter) else value,
+        )
+    copy.backend = decoder.backend
+    return copy.train(decoder.training)

@@ -1,0 +1,112 @@
+import json
+import math
+import signal
+
+import pytest
+import torch
+
+from attention.kernels import eager
+from lightning_modules import load_model
+from lightning_modules.dashboard import build_workspace
+from lightning_modules.experiment import Experiment
+from tests.lightning_modules.probes import probe
+from tests.processes import Job
+from tests.runs import metrics, summary
+from tests.wandb_files import offline_runs
+
+
+def named_by_the_dashboard(layers):
+    """The metrics and the config keys of every panel."""
+    from wandb_workspaces.reports.v2 import Config
+
+    workspace = build_workspace("entity", "project", layers)
+    named = list(workspace.runset_settings.groupby)
+    for panel in (panel for section in workspace.sections for panel in section.panels):
+        for axis in ("x", "y", "table_name"):
+            value = getattr(panel, axis, [])
+            named += value if isinstance(value, list) else [value]
+    logged = {getattr(one, "name", one) for one in named if not isinstance(one, Config)}
+    return logged, {one.name for one in named if isinstance(one, Config)}
+
+
+@pytest.mark.slow
+def test_every_metric_that_the_dashboard_names_is_in_the_offline_file(lightning, tiny):
+    lightning("fit", *tiny, "--wandb=true", "--model.attention=mla", "--run_dir=first")
+    (run,) = offline_runs("first")
+    logged, configured = named_by_the_dashboard(layers=2)
+    assert {
+        "val_bpb",
+        "tokens",
+        "samples",
+        "attention_entropy/layer_1",
+        "attention_max_logit/layer_0",
+    } < logged
+    assert logged <= run.keys
+    assert "cache_values_per_token" in configured
+    assert {key: run.config[key] for key in configured} == {key: summary("first")[key] for key in configured}
+    assert (run.name, run.group, run.x_axes["*"]) == ("mla-first", "mla", "tokens")
+    losses = [(row["tokens"], row["train_loss"]) for row in run.history if "train_loss" in row]
+    assert losses == [(row["tokens"], row["train_loss"]) for row in metrics("first")]
+
+
+@pytest.mark.slow
+def test_two_ranks_make_one_run_and_a_resume_keeps_its_id(lightning, tiny):
+    flags = ["fit", *tiny, "--wandb=true", "--run_dir=run"]
+    Job(*flags, "--trainer.strategy=ddp", probe("Signal", batch=2), ranks=2).finish(128 + signal.SIGTERM)
+    assert len(offline_runs("run")) == 1
+    lightning(*flags)
+    first, second = offline_runs("run")
+    assert first.id == second.id
+    steps = [row["step"] for run in (first, second) for row in run.history if "train_loss" in row]
+    assert steps == [1, 2, 3, 4, 5, 6]
+    lightning(*flags, "--run_dir=next")
+    assert offline_runs("next")[0].id != first.id
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broken", ["wandb.init", "wandb.Run.log", "wandb.Table"])
+def test_a_failure_in_wandb_never_ends_the_training(lightning, tiny, monkeypatch, broken):
+    def fail(*arguments, **options):
+        raise OSError("the service is gone")
+
+    monkeypatch.setattr(broken, fail)
+    output = lightning("fit", *tiny, "--wandb=true", "--run_dir=run")
+    assert output.err.count("the service is gone") == 1
+    assert summary("run")["steps"] == 6
+
+
+@pytest.mark.slow
+def test_without_a_key_the_dashboard_prints_its_definition_and_how_to_log_in(lightning):
+    output = lightning("dashboard", "--layers=3")
+    assert "attention_entropy/layer_2" in json.dumps(json.loads(output.out))
+    assert "wandb login" in output.err
+    assert "wandb sync" in output.err
+
+
+@pytest.mark.slow
+def test_with_a_key_the_dashboard_is_saved_to_the_project(lightning, monkeypatch):
+    saved = []
+    monkeypatch.setattr("cli.dashboard.wandb_mode", lambda: "online")
+    monkeypatch.setattr(
+        "wandb_workspaces.workspaces.Workspace.save", lambda workspace: saved.append(workspace)
+    )
+    monkeypatch.setattr("wandb_workspaces.workspaces.Workspace.url", "the address")
+    assert lightning("dashboard", "--entity=lab", "--project=heads").out == "the address\n"
+    assert [(workspace.entity, workspace.project) for workspace in saved] == [("lab", "heads")]
+
+
+def test_entropy_and_largest_logit_are_those_of_the_weights(lightning, tiny, monkeypatch):
+    lightning("fit", *tiny, "--run_dir=run")
+    data = Experiment(tiny).datamodule
+    data.setup("validate")
+    batch, seen, softmax = next(iter(data.val_dataloader())), [], eager.softmax
+    monkeypatch.setattr(eager, "softmax", lambda logits: seen.append(logits) or softmax(logits))
+    with torch.no_grad():
+        load_model("run", kernel="eager")[0](batch["inputs"][:1], batch["positions"][:1])
+    logged = metrics("run")[-1]
+    assert len(seen) == 2
+    for layer, logits in enumerate(seen):
+        entropy = float(torch.distributions.Categorical(logits=logits).entropy().mean())
+        assert 0 < entropy < math.log(16)
+        assert logged[f"attention_entropy/layer_{layer}"] == pytest.approx(entropy, rel=1e-4)
+        assert logged[f"attention_max_logit/layer_{layer}"] == pytest.approx(float(logits.max()), rel=1e-4)
