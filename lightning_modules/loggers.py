@@ -89,13 +89,12 @@ class WandbLog(Logger):
 
     def __init__(self, folder: Path, **init: Any) -> None:
         super().__init__()
-        self.folder, self.init = folder, init
+        self.folder, self.init = folder.absolute(), init  # W&B's service has a working folder of its own.
         self.failed = False
         self._run: Any = None
 
-    @property
-    def experiment(self) -> Any:
-        """The `wandb.Run`, started on first use."""
+    def _started(self) -> Any:
+        """The `wandb.Run`. Not under the usual name `experiment`, which Lightning would call unguarded."""
         if self._run is None:
             import wandb
 
@@ -115,13 +114,13 @@ class WandbLog(Logger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if not self.failed:
             with self._survive():
-                self.experiment.log({**metrics, "step": step} if step is not None else dict(metrics))
+                self._started().log({**metrics, "step": step} if step is not None else dict(metrics))
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         if not self.failed:
             with self._survive():
-                self.experiment.config.update(dict(params), allow_val_change=True)
+                self._started().config.update(dict(params), allow_val_change=True)
 
     @rank_zero_only
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -130,7 +129,7 @@ class WandbLog(Logger):
                 import wandb
 
                 table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-                self.experiment.log({name: table})
+                self._started().log({name: table})
 
     def finish(self, succeeded: bool) -> None:
         """Close the run, so that the next one in this process is its own."""

@@ -22,13 +22,13 @@ def probe(name, **arguments):
 
 
 class Signal(Callback):
-    """Signals its own process at the start of a micro-batch, counted from 0."""
+    """Signals its own process at the end of a micro-batch, counted from 0."""
 
-    def __init__(self, batch: int, number: int = signal.SIGTERM, rank: int = 0):
+    def __init__(self, batch: int, number: int = signal.SIGTERM.value, rank: int = 0):
         self.batch, self.number, self.rank = batch, number, rank
 
-    def on_train_batch_start(self, trainer, module, batch, index):
-        if (index, trainer.global_rank) == (self.batch, self.rank):
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if (trainer.fit_loop.epoch_loop.total_batch_idx, trainer.global_rank) == (self.batch, self.rank):
             os.kill(os.getpid(), self.number)
 
 

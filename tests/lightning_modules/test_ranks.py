@@ -135,7 +135,7 @@ def test_under_fsdp_a_rank_holds_half_and_never_builds_the_whole(lightning, tiny
 @pytest.mark.parametrize("batches", [1, 7])
 def test_few_validation_items_score_the_same_on_any_number_of_ranks(lightning, tiny, batches):
     lightning("fit", *tiny, "--run_dir=run")
-    Path("short.txt").write_text("the cat saw my aunt.\n" * (1 if batches == 1 else 13))
+    Path("short.txt").write_text("the cat saw my aunt.\n" * (1 if batches == 1 else 10))
     flags = ["validate", "--ckpt_path=run", "--data.validation=short.txt", "--data.batch_size=6"]
     lightning(*flags, "--wandb=false", "--run_dir=1")
     assert -(-summary("1")["val_tokens"] // 16) == batches

@@ -20,7 +20,7 @@ def named_by_the_dashboard(layers):
     from wandb_workspaces.reports.v2 import Config
 
     workspace = build_workspace("entity", "project", layers)
-    named = list(workspace.runset_settings.groupby)
+    named = [Config(group.name) for group in workspace.runset_settings.groupby]
     for panel in (panel for section in workspace.sections for panel in section.panels):
         for axis in ("x", "y", "table_name"):
             value = getattr(panel, axis, [])
