@@ -27,7 +27,7 @@ def dashboard_command(arguments: list[str]) -> None:
     options = parser.parse(arguments)
     require(0 <= options.layers <= 256, f"--layers is from 0 to 256, not {options.layers}.")
     if wandb_mode() != "online":
-        workspace = build_workspace(options.entity or "ENTITY", options.project, options.layers)
+        workspace = build_workspace(options.entity, options.project, options.layers)
         print(json.dumps(definition(workspace), indent=1))
         print(HOW_TO_SAVE, file=sys.stderr)
         return

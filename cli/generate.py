@@ -3,9 +3,6 @@
 import sys
 from typing import get_args
 
-import torch
-
-from attention import require
 from attention.kernels import KernelName
 from cli.parsing import Parser
 from decoder.generation import Sampling
@@ -34,11 +31,8 @@ def generate_command(arguments: list[str]) -> None:
     add("--top_p", type=float, help="Sample from the likeliest tokens that add up to this probability.")
     add("--seed", type=int, default=0, help="Of the sampling. By default 0.")
     add("--kernel", choices=get_args(KernelName), default="auto")
-    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_device()
     options = parser.parse(arguments)
-    require(
-        options.device == "cpu" or torch.cuda.is_available(), "There is no CUDA device. Use --device=cpu."
-    )
     narrowed = options.top_k is not None or options.top_p is not None
     temperature = float(narrowed) if options.temperature is None else options.temperature
     sampling = Sampling(

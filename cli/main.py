@@ -1,10 +1,8 @@
 """Picks the command. It imports nothing heavy, so that `--help` answers at once."""
 
 import difflib
-import logging
 import sys
 import traceback
-import warnings
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
@@ -12,11 +10,16 @@ from importlib import import_module, metadata
 COMMANDS = {
     "fit": ("training", "Train a model, or continue its run folder"),
     "validate": ("training", "Score a model on validation text"),
+    "test": ("questions", "Score a model on a QA set"),
+    "predict": ("questions", "Write a model's answers to questions"),
     "prepare": ("training", "Tokenise a corpus ahead of a run"),
     "describe": ("inspection", "Count a model's parameters, cache and FLOPs without building it"),
     "check": ("check", "Test an attention against the plugin contract"),
     "generate": ("generate", "Continue a prompt with a model"),
     "export": ("export", "Write a model as a Hugging Face folder"),
+    "sweep": ("sweep", "Train arms over axes and seeds, at matched sizes"),
+    "report": ("sweep", "Compare the runs of a sweep"),
+    "diversity": ("diversity", "Measure how much a model's heads differ"),
     "dashboard": ("dashboard", "Build the W&B workspace that compares attentions"),
     "list": ("inspection", "Show the attentions, the kernels usable here and the packaged configs"),
 }
@@ -29,9 +32,6 @@ commands:
 {commands}
 
 Start with `lightning fit --config quickstart`. `lightning COMMAND --help` lists a command's settings."""
-
-# Warnings about Lightning's own code, or about choices that attnlab makes on purpose.
-NEEDLESS_WARNINGS = (".*isinstance\\(treespec, LeafSpec\\)", "You have overridden `transfer_batch_to_device`")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -57,11 +57,9 @@ def _run(command: str, arguments: list[str]) -> int:
     from attention import ConfigError, PluginError
     from datamodules import DataError
     from lightning_modules.errors import RunError
+    from lightning_modules.experiment.runs import quieten_lightning
 
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for pattern in NEEDLESS_WARNINGS:
-        warnings.filterwarnings("ignore", pattern)
+    quieten_lightning()
     try:
         return int(
             getattr(import_module(f"cli.{COMMANDS[command][0]}"), f"{command}_command")(arguments) or 0

@@ -3,7 +3,13 @@
 import argparse
 from typing import NoReturn
 
+import torch
+
 from attention import ConfigError, load_plugin
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,12 +25,27 @@ class Parser(argparse.ArgumentParser):
             help="A Python file or module that registers attentions. May repeat.",
         )
 
+    def add_device(self) -> None:
+        def usable(name: str) -> str:
+            if name == "cuda" and not torch.cuda.is_available():
+                raise argparse.ArgumentTypeError("there is no CUDA device")
+            return name
+
+        self.add_argument("--device", type=usable, choices=("cpu", "cuda"), default=best_device())
+
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         """Parse the flags and load the plugins."""
-        options = self.parse_args(arguments)
+        options, rest = self.parse_with_rest(arguments)
+        if rest:
+            self.error(f"unrecognized arguments: {' '.join(rest)}")
+        return options
+
+    def parse_with_rest(self, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+        """Likewise, but hands back the flags that it does not know."""
+        options, rest = self.parse_known_args(arguments)
         for plugin in options.plugin:
             load_plugin(plugin)
-        return options
+        return options, rest
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. `{self.prog} --help` lists the flags.")

@@ -1,6 +1,7 @@
 """Tables on stdout."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -17,13 +18,20 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         table.add_row(*(Text(readable(cell)) for cell in row))  # As Text, brackets are not read as markup.
     console = Console()
     if not console.is_terminal:
-        console.width = 160
+        console.width = 200
     console.print(table)
 
 
 def print_values(values: Mapping[str, Any], keys: Iterable[str] | None = None) -> None:
     """The given keys, or all, that have a value."""
     print_table(("", ""), [(key, values[key]) for key in keys or values if values.get(key) is not None])
+
+
+def print_files(folder: Path, names: Iterable[str]) -> None:
+    """The paths of those that exist."""
+    for name in names:
+        if (folder / name).exists():
+            print(folder / name)
 
 
 def readable(value: Any) -> str:

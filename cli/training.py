@@ -2,7 +2,8 @@
 
 import textwrap
 
-from cli.printing import print_values
+from cli.printing import print_files, print_values
+from cli.questions import print_notes
 from datamodules.corpus import NOTABLE_OVERLAP
 from lightning_modules.experiment import Experiment, Outcome, evaluate, fit
 
@@ -18,7 +19,11 @@ HEADLINES = (
     "val_loss",
     "val_ppl",
     "val_bpb",
+    "val_em",
+    "val_f1",
+    "val_accuracy",
 )
+QA_HEADLINES = ("/em", "/accuracy", "/answer_ppl")
 FILES = ("summary.json", "config.yaml", "metrics.csv", "loss.png", "checkpoints/last.ckpt", "wandb")
 
 
@@ -42,7 +47,8 @@ def _report(outcome: Outcome) -> None:
     if outcome.already_finished:
         print(f"{outcome.folder.path} is finished, and was left as it is.")
     print()
-    print_values(outcome.summary, HEADLINES)
+    print_values(outcome.summary, [*HEADLINES, *(k for k in outcome.summary if k.endswith(QA_HEADLINES))])
+    print_notes(outcome.summary)
     if (overlap := outcome.summary["data"].get("validation_overlap", 0)) >= NOTABLE_OVERLAP:
         print(f"Warning: {overlap:.0%} of the validation lines also occur in the training text.")
     print()
@@ -51,6 +57,4 @@ def _report(outcome: Outcome) -> None:
             c if c.isprintable() or c in "\n\t" else " " for c in sample["prompt"] + sample["text"]
         )
         print(f"A sample:\n{textwrap.indent(text, '  | ', lambda _: True)}\n")
-    for name in FILES:
-        if (path := outcome.folder.path / name).exists():
-            print(path)
+    print_files(outcome.folder.path, FILES)

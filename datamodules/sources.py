@@ -95,19 +95,29 @@ class HubDataset:
             ) from error
 
     def check_exists(self) -> None:
-        """One request with a short time-out: `datasets` takes long to import and retries for longer."""
-        import huggingface_hub
-
-        try:
-            huggingface_hub.dataset_info(self.name, revision=self.revision, timeout=HUB_TIMEOUT_SECONDS)
-        except Exception as error:
-            raise DataError(
-                f"{self.name} is neither a local path nor a data set that the Hugging Face hub serves "
-                f"({first_line(error)}). Check the spelling, or the connection and `hf auth login`."
-            ) from error
+        require_on_hub(self.name, self.revision)
 
 
 Source = Files | HubDataset
+
+
+def is_hub_name(name: str) -> bool:
+    """OWNER/NAME, unless it ends as a file does."""
+    path = Path(name)
+    return bool(HUB_ID.fullmatch(name)) and not is_table(path) and format_suffix(path) not in {".txt", ".md"}
+
+
+def require_on_hub(name: str, revision: str | None = None) -> None:
+    """One request with a short time-out: `datasets` takes long to import and retries for longer."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.dataset_info(name, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
+    except Exception as error:
+        raise DataError(
+            f"{name} is neither a local path nor a data set that the Hugging Face hub serves "
+            f"({first_line(error)}). Check the spelling, or the connection and `hf auth login`."
+        ) from error
 
 
 def find_source(
@@ -116,8 +126,7 @@ def find_source(
     """A local path wins over a hub id of the same spelling."""
     if paths := list_files(name):
         return Files(name, tuple(paths), reading)
-    path = Path(name)
-    if HUB_ID.fullmatch(name) and not is_table(path) and format_suffix(path) not in {".txt", ".md"}:
+    if is_hub_name(name):
         return HubDataset(name, subset, split, revision, reading)
     raise DataError(
         f"{flag}: no file matches {name} (looking from {Path.cwd()}). "

@@ -155,7 +155,7 @@ def _delimiter(heading: str, column: str, usual: str) -> str:
 def _parquet_cells(path: Path, column: str, encoding: str | None) -> Cells:
     from pyarrow import parquet
 
-    with _arrow_file(path) as file:
+    with arrow_file(path) as file:
         table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         name = find_column(table.schema_arrow.names, column, str(path))
         for batch in table.iter_batches(batch_size=64, columns=[name], use_threads=False):
@@ -165,7 +165,7 @@ def _parquet_cells(path: Path, column: str, encoding: str | None) -> Cells:
 def _arrow_cells(path: Path, column: str, encoding: str | None) -> Cells:
     from pyarrow import ipc
 
-    with _arrow_file(path) as file:
+    with arrow_file(path) as file:
         batches = ipc.open_stream(file)
         name = find_column(batches.schema.names, column, str(path))
         for batch in batches:
@@ -173,7 +173,7 @@ def _arrow_cells(path: Path, column: str, encoding: str | None) -> Cells:
 
 
 @contextmanager
-def _arrow_file(path: Path) -> Iterator[IO[bytes]]:
+def arrow_file(path: Path) -> Iterator[IO[bytes]]:
     """A file that pyarrow can seek in: the original, or an unpacked copy of a compressed one."""
     import pyarrow
 

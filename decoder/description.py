@@ -56,11 +56,24 @@ def _describe(architecture: Architecture, context: int, device: torch.device) ->
     if architecture.layer_groups.share == "cache":
         _refuse_unused_parameters(decoder, ids[:, :2])
 
-    total = sum(parameter.numel() for parameter in decoder.parameters())
-    tables = {module.weight for module in decoder.modules() if isinstance(module, nn.Embedding)}
-    lookup = sum(table.numel() for table in tables)
+    total, lookup = _parameters(decoder)
     cached = sum(stored[0, 0].numel() for slot in cache.slots for stored in slot.storage.values())
     return Description(total, total - lookup, lookup, cached, flops)
+
+
+def count_parameters(architecture: Architecture) -> tuple[int, int]:
+    """`params_total` and `params_lookup` alone, which takes no forward pass."""
+    try:
+        with torch.device("meta"):
+            return _parameters(Decoder(architecture))
+    except (RuntimeError, NotImplementedError):
+        description = describe(architecture, 1)
+        return description.params_total, description.params_lookup
+
+
+def _parameters(decoder: Decoder) -> tuple[int, int]:
+    tables = {module.weight for module in decoder.modules() if isinstance(module, nn.Embedding)}
+    return sum(p.numel() for p in decoder.parameters()), sum(table.numel() for table in tables)
 
 
 def _refuse_unused_parameters(decoder: Decoder, ids: Tensor) -> None:

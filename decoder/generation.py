@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from attention import require
+from decoder.loss import token_cross_entropy
 from decoder.network import Decoder
 
 Finished = Callable[[int, list[int]], bool]
@@ -101,6 +103,23 @@ def generate_ids(
             rows = torch.tensor(kept, device=ids.device)
             cache.select(rows)
             ids, active = ids[rows], [active[row] for row in kept]
+
+
+@torch.no_grad()
+def continuation_nats(
+    decoder: Decoder, prompts: Sequence[Sequence[int]], continuations: Sequence[Sequence[int]]
+) -> list[float]:
+    """The loss of each continuation after its prompt, summed over its tokens."""
+    if not any(continuations):
+        return [0.0] * len(prompts)
+    device = decoder.head_weight.device
+    rows = [torch.tensor([*prompt, *more]) for prompt, more in zip(prompts, continuations, strict=True)]
+    ids = pad_sequence(rows, batch_first=True).to(device)
+    starts, ends = (torch.tensor([[len(row)] for row in part], device=device) for part in (prompts, rows))
+    places = torch.arange(1, ids.shape[1], device=device)
+    scored = (starts <= places) & (places < ends)
+    nats = token_cross_entropy(decoder.hidden(ids[:, :-1])[scored], decoder.head_weight, ids[:, 1:][scored])
+    return [float(part.sum()) for part in nats.cpu().split([len(more) for more in continuations])]
 
 
 def pad_left(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor | None]:

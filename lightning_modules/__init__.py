@@ -4,7 +4,16 @@ from lightning_modules.completion import complete
 from lightning_modules.language_model import LanguageModel
 from lightning_modules.models import load_model
 from lightning_modules.optimizer import OptimizerSettings
+from lightning_modules.question_answering import QuestionAnswering
 from lightning_modules.schedule import Schedule
 from lightning_modules.trainer import make_trainer
 
-__all__ = ["LanguageModel", "OptimizerSettings", "Schedule", "complete", "load_model", "make_trainer"]
+__all__ = [
+    "LanguageModel",
+    "OptimizerSettings",
+    "QuestionAnswering",
+    "Schedule",
+    "complete",
+    "load_model",
+    "make_trainer",
+]

@@ -1,8 +1,8 @@
 """The checkpoint file: Lightning's, with one more entry that makes it self-contained.
 
 `checkpoint["attnlab"]` holds plain data only: `format`, `architecture`, `plugin`, `tokenizer`, `context`,
-`document_mask`, `tokens` (targets trained on), `scores` (of the latest validation), `data` (a fingerprint)
-and `config` (the run's settings).
+`document_mask`, `tokens` (targets trained on), `scores` (of the latest validation), `data` (a fingerprint),
+`trained_on` (digests of the questions that it was fine-tuned on) and `config` (the run's settings).
 """
 
 from functools import partial

@@ -6,7 +6,7 @@ from lightning_modules.callbacks.attention_statistics import ENTROPY, MAX_LOGIT
 from lightning_modules.callbacks.samples import TABLE
 
 
-def build_workspace(entity: str, project: str, layers: int) -> Any:
+def build_workspace(entity: str | None, project: str, layers: int) -> Any:
     """A `wandb_workspaces` workspace, not yet saved, with a panel for each of the first `layers` layers."""
     from wandb_workspaces import workspaces
     from wandb_workspaces.reports import v2 as panels
@@ -39,7 +39,7 @@ def build_workspace(entity: str, project: str, layers: int) -> Any:
         "Samples": [panels.WeavePanelSummaryTable(table_name=TABLE)],
     }
     return workspaces.Workspace(
-        entity=entity,
+        entity=entity or "ENTITY",
         project=project,
         name="attnlab",
         sections=[

@@ -67,6 +67,7 @@ class DecoderModule(LightningModule):
     Attributes:
         config: The settings of the run, which checkpoints carry.
         scores: The results of the latest evaluation.
+        trained_on: The digests of the questions that the decoder has been fine-tuned on.
     """
 
     decoder: Decoder
@@ -105,6 +106,7 @@ class DecoderModule(LightningModule):
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.steps = Steps()
         self.scores: dict[str, float] = {}
+        self.trained_on = self.pretrained.trained_on if self.pretrained else frozenset[int]()
         self.config: dict[str, Any] = {}
         self._data: TokenData | None = None
 
@@ -173,9 +175,12 @@ class DecoderModule(LightningModule):
             build = strategy.build if isinstance(strategy, FullySharded) else Decoder
             # On the CPU, so that the weights do not depend on the device's generator.
             with torch.device("cpu"):
-                self.decoder = build(self.architecture, self.seed)
-            if self.pretrained is not None:
-                load_weights(self.decoder, self.pretrained.weights())
+                if self.pretrained is not None and build is Decoder:
+                    self.decoder = self.pretrained.load().train()
+                else:
+                    self.decoder = build(self.architecture, self.seed)
+                    if self.pretrained is not None:
+                        load_weights(self.decoder, self.pretrained.weights())
             self.decoder.activation_checkpointing = self.activation_checkpointing
             if self.compile_blocks:
                 for block in self.decoder.blocks:
@@ -272,6 +277,7 @@ class DecoderModule(LightningModule):
             "tokens": int(self.steps.tokens),
             "scores": self.scores,
             "data": self.data.fingerprint(),
+            "trained_on": torch.tensor(sorted(self.trained_on), dtype=torch.long),
             "config": self.config,
         }
 
@@ -285,6 +291,7 @@ class DecoderModule(LightningModule):
             self.data.tokenizer.to_dict() == Tokenizer.from_dict(stored["tokenizer"]).to_dict(),
             f"The checkpoint was trained with another tokenizer. {remedy}",
         )
+        self.trained_on = frozenset(stored["trained_on"].tolist())
         if self.trainer.state.fn == TrainerFn.FITTING:
             self.steps.tokens = torch.tensor(stored["tokens"])
             self.scores = stored["scores"]

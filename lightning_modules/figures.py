@@ -1,7 +1,10 @@
 """How every figure looks and is saved, and the loss curve of a run."""
 
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from lightning_modules.files import write_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -10,6 +13,7 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 
 def new_figure(panels: int = 1, size: tuple[float, float] = (5.2, 3.6)) -> tuple["Figure", list["Axes"]]:
@@ -24,14 +28,37 @@ def new_figure(panels: int = 1, size: tuple[float, float] = (5.2, 3.6)) -> tuple
     return figure, row
 
 
-def save_figure(figure: "Figure", numbers: "DataFrame", stem: Path) -> None:
-    """Write PNG and PDF, with the numbers beside them as CSV."""
+def save_figure(figure: "Figure", numbers: "DataFrame", stem: Path) -> Path:
+    """Write PNG and PDF, with the numbers beside them as CSV. Returns the PNG."""
     import matplotlib
 
     figure.savefig(stem.with_suffix(".png"), dpi=160)
     with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default Type 3 fonts.
         figure.savefig(stem.with_suffix(".pdf"))
-    numbers.to_csv(stem.with_suffix(".csv"), index=False)
+    write_csv(numbers, stem.with_suffix(".csv"))
+    return stem.with_suffix(".png")
+
+
+def write_csv(table: "DataFrame", path: Path) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def inert(cell: Any) -> Any:
+        formula = isinstance(cell, str) and re.match(r"[=+\-@\t\r]", cell) and not NUMBER.fullmatch(cell)
+        return f"'{cell}" if formula else cell
+
+    import pandas
+
+    # As objects, so that a gap does not turn a column of counts into floats.
+    rows = [list(map(inert, row)) for row in table.astype(object).itertuples(index=False)]
+    text = pandas.DataFrame(rows, columns=table.columns, dtype=object).to_csv(
+        index=False, lineterminator="\n"
+    )
+    write_text(path, text)
+
+
+def literal(text: str) -> str:
+    """A label that matplotlib neither reads as mathematics nor hides for its first character."""
+    return re.sub("^_", " _", text.replace("$", r"\$"))
 
 
 def draw_loss(metrics: Path, title: str) -> None:

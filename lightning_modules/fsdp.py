@@ -95,7 +95,7 @@ def load_weights(network: nn.Module, weights: Mapping[str, Any]) -> None:
 
 
 def gathered(decoder: Decoder) -> Decoder:
-    """The decoder, or a whole copy if it is sharded, so that a rank can run it alone. All ranks must call this.
+    """The decoder, or a whole copy if it is sharded, for a rank to run alone. All ranks must call this.
 
     Unsharding in place would not do: FSDP records each forward pass, and its ranks then wait for each other.
     """

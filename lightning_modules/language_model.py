@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from datamodules import Batch
-from lightning_modules.decoder_module import DecoderModule
+from attention import require
+from datamodules import Batch, QuestionSet
+from lightning_modules.decoder_module import DecoderModule, TokenData
 from lightning_modules.metrics import TextLikelihood
 
 
@@ -13,6 +14,10 @@ class LanguageModel(DecoderModule):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.likelihood = TextLikelihood()
+
+    def bind(self, data: TokenData) -> None:
+        require(not isinstance(data, QuestionSet), "Questions need --model=QuestionAnswering.")
+        super().bind(data)
 
     def validation_step(self, batch: Batch) -> None:
         self.likelihood.update(*self.summed_loss(batch), batch["bytes"].sum())

@@ -1,10 +1,13 @@
-"""Validation metrics, summed over tokens so that batches and ranks of any size weigh rightly."""
+"""Metrics kept as sums, so that batches and ranks of any size weigh rightly."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+from datamodules.qa.scoring import METRICS
 
 
 class TextLikelihood(Metric):
@@ -30,3 +33,50 @@ class TextLikelihood(Metric):
         loss = self.nats / self.tokens
         bits = self.nats / math.log(2)
         return {"loss": loss, "ppl": loss.exp(), "bpb": bits / self.bytes, "tokens": self.tokens.clone()}
+
+
+class AnswerScores(Metric):
+    """EM, F1, accuracy and the golds' perplexity per token, each with a 95% interval over the questions.
+
+    The intervals are Wilson's for EM and accuracy, Student's for F1, and Student's on the linearised ratio
+    of nats to tokens for the perplexity.
+    """
+
+    COLUMNS = (*METRICS, "answer_nats", "answer_tokens")
+    full_state_update = False
+    count: Tensor
+    sums: Tensor
+    products: Tensor
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        size = len(self.COLUMNS)
+        for name, shape in (("count", ()), ("sums", (size,)), ("products", (size, size))):
+            self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, rows: Tensor) -> None:
+        """`[questions, COLUMNS]`."""
+        self.count += len(rows)
+        self.sums += rows.sum(dim=0)
+        self.products += rows.T @ rows
+
+    def compute(self) -> dict[str, Tensor]:
+        from scipy import stats
+
+        count, means = int(self.count), self.sums / self.count
+        covariance = (self.products - count * means.outer(means)) / (count - 1)
+        reach = means.new_tensor([-1, 1]) * stats.t.ppf(0.975, count - 1) / math.sqrt(count)
+        scores: dict[str, Tensor] = {}
+        for column, name in enumerate(METRICS):
+            if name == "f1":
+                interval = (means[column] + reach * covariance[column, column].clamp(min=0).sqrt()).clamp(
+                    0, 1
+                )
+            else:
+                wilson = stats.binomtest(int(self.sums[column]), count).proportion_ci(method="wilson")
+                interval = means.new_tensor(list(wilson))
+            scores |= {name: means[column], f"{name}_ci95": interval}
+        loss = means[-2] / means[-1]
+        slopes = torch.stack([torch.ones_like(loss), -loss]) / means[-1]
+        deviation = (slopes @ covariance[-2:, -2:] @ slopes).clamp(min=0).sqrt()
+        return scores | {"answer_ppl": loss.exp(), "answer_ppl_ci95": (loss + reach * deviation).exp()}

@@ -35,6 +35,7 @@ class StoredModel:
         context: The length of the sequences that it was trained on, or that its config.json allows.
         weights: Reads the decoder's state dict.
         document_mask: Whether packed documents were kept apart in its training.
+        trained_on: The digests of the questions that it was fine-tuned on.
     """
 
     architecture: Architecture
@@ -42,6 +43,7 @@ class StoredModel:
     context: int
     weights: Callable[[], Mapping[str, Tensor]]
     document_mask: bool = True
+    trained_on: frozenset[int] = frozenset()
 
     def load(self, device: str | torch.device = "cpu", kernel: str = "auto") -> Decoder:
         """The decoder, in evaluation mode and fp32."""
@@ -105,6 +107,7 @@ def _open_checkpoint(reference: str | Path) -> StoredModel:
         stored["context"],
         lambda: map_tensors(whole, weights),
         stored["document_mask"],
+        frozenset(stored["trained_on"].tolist()),
     )
 
 

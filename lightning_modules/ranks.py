@@ -2,25 +2,34 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import distributed
 
 from lightning_modules.errors import RunError
 
+Value = TypeVar("Value")
+
+
+def from_all_ranks(value: Value) -> list[Value]:
+    """Each rank's value, on every rank."""
+    if not distributed.is_initialized():
+        return [value]
+    values = [value] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
 
 @contextmanager
 def together() -> Iterator[None]:
-    """Wait for all ranks at the end, and raise any rank's `RunError` on each, so that none is left waiting."""
+    """Wait for all ranks at the end, and raise any rank's `RunError` on each, so that none hangs."""
     failure = None
     try:
         yield
     except RunError as error:
         failure = error
-    failures = [failure]
-    if distributed.is_initialized():
-        failures = [None] * distributed.get_world_size()
-        distributed.all_gather_object(failures, failure and RunError(str(failure)))
+    failures = from_all_ranks(failure and RunError(str(failure)))
     if first := failure or next(filter(None, failures), None):
         raise first
 

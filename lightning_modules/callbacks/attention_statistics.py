@@ -6,8 +6,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from attention import Mask
-from attention.kernels import Backend, Parts, eager
+from decoder.inspection import watch_logits
 from lightning_modules.callbacks.training_log import write
 from lightning_modules.decoder_module import DecoderModule
 
@@ -28,24 +27,13 @@ class AttentionStatistics(Callback):
         # Padding lies after the last target.
         length = min(int((batch["targets"][0] >= 0).cumsum(0).argmax()) + 1, MAX_TOKENS)
         first = {key: batch[key][:1, :length] for key in ("inputs", "targets", "positions")}
-        backend, module.decoder.backend = module.decoder.backend, (observer := _Observer())
-        try:
-            with module.uncompiled():
-                module.summed_loss(cast(Any, first))
-        finally:
-            module.decoder.backend = backend
-        write(trainer, observer.values)
+        values = {}
 
+        def measure(layer: int, logits: Tensor) -> None:
+            weights = logits.float().softmax(dim=-1)
+            values[f"{ENTROPY}/layer_{layer}"] = float(torch.special.entr(weights).sum(dim=-1).mean())
+            values[f"{MAX_LOGIT}/layer_{layer}"] = float(logits.max())
 
-class _Observer(Backend):
-    """A full pass calls its backend once in each layer, in order."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, float] = {}
-
-    def __call__(self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float) -> Tensor:
-        logits, layer = eager.logits(query, keys, mask, scale), len(self.values) // 2
-        weights = logits.float().softmax(dim=-1)
-        self.values[f"{ENTROPY}/layer_{layer}"] = float(torch.special.entr(weights).sum(dim=-1).mean())
-        self.values[f"{MAX_LOGIT}/layer_{layer}"] = float(logits.max())
-        return eager.mix(weights.to(logits.dtype), values)
+        with watch_logits(module.decoder, measure), module.uncompiled():
+            module.summed_loss(cast(Any, first))
+        write(trainer, values)

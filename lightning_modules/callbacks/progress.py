@@ -63,16 +63,30 @@ class ProgressLines(ProgressBar):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluating_since = self._printed = time.monotonic()
 
+    on_test_start = on_predict_start = on_validation_start
+
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int, *_: Any
     ) -> None:
         self._evaluated("validation", index + 1, trainer.num_val_batches)
 
+    def on_test_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int, *_: Any
+    ) -> None:
+        self._evaluated("batch", index + 1, trainer.num_test_batches)
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int, *_: Any
+    ) -> None:
+        self._evaluated("batch", index + 1, trainer.num_predict_batches)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scores = cast("DecoderModule", pl_module).scores
         if trainer.global_step and not trainer.sanity_checking:
             shown = [
-                f"{name} {scores[name]:.3f}" for name in ("val_loss", "val_ppl", "val_bpb") if name in scores
+                f"{name} {scores[name]:.3f}"
+                for name in ("val_loss", "val_ppl", "val_bpb", "val_em")
+                if name in scores
             ]
             self.print("  ".join([_step(trainer), *shown]))
 

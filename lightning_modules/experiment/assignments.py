@@ -16,6 +16,7 @@ FLAG = "the command line"
 SECTIONS = ("model", "data", "trainer")
 # Groups that a bare name selects: `--model.optimizer=adamw` sets `model.optimizer.name`.
 NAMED_GROUPS = ("model.attention", "model.optimizer", "model.schedule")
+REPEATABLE = ("qa",)
 SWITCHES = ("help", "print_config")
 
 
@@ -37,7 +38,7 @@ def read_assignments(arguments: Sequence[str]) -> list[Assignment]:
         elif key in (*SECTIONS, *NAMED_GROUPS) and value and value.lstrip().startswith("{"):
             assignments += assignments_of({key: parse_yaml(value, f"--{key}")}, f"--{key}")
         else:
-            assignments += _spelled_out(key, value, FLAG)
+            assignments += _spelled_out(f"{key}+" if key in REPEATABLE else key, value, FLAG)
     return assignments
 
 

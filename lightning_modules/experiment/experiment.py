@@ -25,6 +25,7 @@ from lightning_modules.experiment.choices import ATTENTION, choose_attention, ch
 from lightning_modules.experiment.config_files import suggestion
 from lightning_modules.experiment.inheritance import inherit
 from lightning_modules.language_model import LanguageModel
+from lightning_modules.question_answering import QuestionAnswering
 from lightning_modules.settings import flatten, refuse_conflicts
 from lightning_modules.trainer import DEFAULTS
 
@@ -37,7 +38,7 @@ class Experiment(LightningCLI):
     Args:
         arguments: Flags, as on the command line.
         command: The command that they belong to.
-        overrides: Settings that come after the flags, nested or dotted.
+        overrides: Settings that come after the flags, nested or dotted, or a list of such layers.
 
     Attributes:
         settings: Every setting as plain data, as in `config.yaml`.
@@ -46,10 +47,15 @@ class Experiment(LightningCLI):
     model: DecoderModule
 
     def __init__(
-        self, arguments: Sequence[str] = (), command: str = "fit", overrides: Mapping[str, Any] | None = None
+        self,
+        arguments: Sequence[str] = (),
+        command: str = "fit",
+        overrides: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
     ) -> None:
         self.command = command
-        given = read_assignments(arguments) + assignments_of(overrides or {}, "the overrides")
+        given = read_assignments(arguments)
+        for layer in [overrides] if isinstance(overrides, Mapping) else overrides:
+            given += assignments_of(layer, "the settings")
         self._plugins, given = load_plugins(given)
         self._inherited = inherit(given, command)
         self.attention, assignments = choose_attention(self._inherited.assignments)
@@ -138,6 +144,11 @@ class Experiment(LightningCLI):
         self.config_init = self.parser.instantiate(config)
         self.model, self.datamodule = self.config_init.model, self.config_init.data
         self.model.config = self.settings
+        require(
+            self.command not in ("test", "predict") or isinstance(self.model, QuestionAnswering),
+            f"`{self.command}` runs on questions: add --config qa/popqa, qa/triviaqa, qa/hotpotqa, qa/nq or "
+            "qa/questions. `validate` scores text.",
+        )
         self.model.bind(self.datamodule)
 
     @property
@@ -156,6 +167,8 @@ def _add_run_arguments(parser: LightningArgumentParser) -> None:
     add("--sharded_checkpoints", type=bool, default=False, help="Under FSDP, each rank saves its own part.")
     add("--sample_prompts", type=list[str], default=[""], help="What the model continues at each validation.")
     add("--sample_tokens", type=int, default=48, help="The length of those samples; 0 for none.")
+    add("--qa", type=list[str], default=[], help="A QA set to score at each validation: NAME or NAME=FILE.")
+    add("--qa_limit", type=int, default=256, help="Questions from each of those.")
     add("--wandb", type=bool, default=True, help="Log to Weights & Biases, offline if there is no key.")
     add("--wandb_project", type=str | None, help="By default $WANDB_PROJECT, else attnlab.")
     add("--wandb_group", type=str | None, help="By default the attention's name.")

@@ -19,7 +19,7 @@ FREE = (
     "data.num_workers",
     "data.cache_dir",
 )
-PATHS = ("data.source", "data.validation")
+PATHS = ("data.source", "data.validation", "data.train")
 FIXED_OF_TRAINER = ("max_steps", "precision", "gradient_clip_val", "gradient_clip_algorithm")
 REMEDY = "Restore that, or start a new run in another --run_dir."
 
@@ -70,7 +70,7 @@ def find_start(experiment: Experiment, folder: RunFolder) -> Start:
 def require_same_data(experiment: Experiment, start: Start) -> None:
     require(
         start.data in (None, experiment.model.data.fingerprint()),
-        f"The text of data.source or data.validation is not what {start.checkpoint} was trained with. {REMEDY}",
+        f"The text of data.source or data.validation is not that of {start.checkpoint}. {REMEDY}",
     )
 
 

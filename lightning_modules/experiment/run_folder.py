@@ -18,7 +18,7 @@ import torch
 import yaml
 from filelock import FileLock, Timeout
 
-from attention import ConfigError
+from attention import ConfigError, require
 from lightning_modules.checkpoint import LAST
 from lightning_modules.files import write_text
 
@@ -75,6 +75,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def require_unused_or(self, key: str) -> None:
+        """Refuse a folder that holds a run, or results without this key in their summary."""
+        taken = key not in self.read_summary() if self.summary.exists() else self.checkpoint.exists()
+        require(not taken, f"{self.path} holds the results of another command. Choose another --run_dir.")
 
     def read_config(self) -> dict[str, Any] | None:
         """The settings that a run wrote here, if one did."""

@@ -1,7 +1,10 @@
 """Carries out an experiment, and leaves its results in the run folder."""
 
+import json
+import logging
 import secrets
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
@@ -11,8 +14,10 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from attention import require
+from datamodules.batching import Layout
 from lightning_modules.callbacks.attention_statistics import AttentionStatistics
 from lightning_modules.callbacks.checkpoints import Checkpoints
+from lightning_modules.callbacks.question_scores import QuestionScores
 from lightning_modules.callbacks.samples import Samples
 from lightning_modules.callbacks.training_log import TrainingLog
 from lightning_modules.errors import RunError
@@ -22,7 +27,11 @@ from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.figures import draw_loss
 from lightning_modules.files import write_text
 from lightning_modules.loggers import MetricsFile, WandbLog, default_project
+from lightning_modules.question_answering import QuestionAnswering
 from lightning_modules.trainer import as_list, make_trainer
+
+# Warnings about Lightning's own code, or about choices that attnlab makes on purpose.
+NEEDLESS_WARNINGS = (".*isinstance\\(treespec, LeafSpec\\)", "You have overridden `transfer_batch_to_device`")
 
 
 @dataclass(frozen=True)
@@ -67,12 +76,45 @@ def fit(experiment: Experiment) -> Outcome:
         return _conclude(experiment, folder, trainer, results | {"samples": samples.latest})
 
 
+def rehearse(experiment: Experiment, prepare: bool) -> None:
+    """Raise what `fit` would raise before its first step, as far as that does not depend on the machine."""
+    settings = experiment.trainer_settings
+    require(settings["max_steps"] > 0, f"--trainer.max_steps must be 1 or more, not {settings['max_steps']}.")
+    make_trainer(
+        **settings
+        | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": "32-true", "logger": False}
+    )
+    devices = int(settings["devices"]) if str(settings["devices"]).isdigit() else 1
+    Layout(
+        experiment.model.data.batch_size,
+        0,
+        devices * settings["num_nodes"],
+        settings["accumulate_grad_batches"],
+    )
+    if prepare:
+        experiment.datamodule.setup("fit")
+
+
+def quieten_lightning() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for pattern in NEEDLESS_WARNINGS:
+        warnings.filterwarnings("ignore", pattern)
+
+
 def evaluate(experiment: Experiment) -> Outcome:
     """Run `validate`, `test` or `predict`. A training run's folder gets a subfolder for the results."""
     model, command = experiment.model, experiment.command
     folder = RunFolder.at(experiment.settings["run_dir"], command)
     if folder.checkpoint.exists() or (folder.summary.exists() and "steps" in folder.read_summary()):
-        folder = RunFolder(folder.path / command)
+        questions = isinstance(model, QuestionAnswering)
+        folder = RunFolder(
+            folder.path / (f"{command}-{experiment.datamodule.name}" if questions else command)
+        )
+    folder.require_unused_or("model")
+    require(
+        command == "validate" or model.pretrained, f"`{command}` needs a model: --model.pretrained=MODEL."
+    )
     trainer = _trainer(experiment, folder, [])
     if model.pretrained is None and trainer.is_global_zero:
         print(
@@ -81,15 +123,25 @@ def evaluate(experiment: Experiment) -> Outcome:
     _prepare(experiment, trainer, command)
 
     with _owning(folder, trainer):
+        if trainer.is_global_zero:
+            folder.summary.unlink(missing_ok=True)  # It would stand beside another evaluation's settings.
         with _logging(experiment, folder, trainer, 0):
-            trainer.validate(model, datamodule=experiment.datamodule, verbose=False)
+            options = {"return_predictions": False} if command == "predict" else {"verbose": False}
+            getattr(trainer, command)(model, datamodule=experiment.datamodule, **options)
         if not trainer.is_global_zero:
             return Outcome(folder, None)
-        return _conclude(experiment, folder, trainer, {"model": experiment.settings["model"]["pretrained"]})
+        results = {"model": experiment.settings["model"]["pretrained"]}
+        if isinstance(model, QuestionAnswering):
+            lines = (json.dumps(row) + "\n" for row in model.results.rows())
+            write_text(folder.path / "predictions.jsonl", "".join(lines))
+            results |= model.results.summary()
+        return _conclude(experiment, folder, trainer, results)
 
 
 def _trainer(experiment: Experiment, folder: RunFolder, callbacks: list[Callback]) -> Trainer:
     settings = experiment.trainer_settings
+    if experiment.settings["qa"]:
+        callbacks = [*callbacks, QuestionScores(experiment.settings["qa"], experiment.settings["qa_limit"])]
     settings["callbacks"] = [*as_list(settings["callbacks"]), *callbacks]
     settings["logger"] = [
         logger for logger in as_list(settings["logger"]) if isinstance(logger, Logger)
@@ -130,7 +182,7 @@ def _logging(experiment: Experiment, folder: RunFolder, trainer: Trainer, step: 
     finally:
         if wandb is not None:
             wandb.finish(succeeded)
-    # A launcher kills the ranks that remain when one exits with an error, so the first closes its logs before.
+    # A launcher kills all ranks when one exits with an error, so the first must have closed its logs.
     trainer.strategy.barrier()
     if failure is not None:
         raise failure

@@ -1,0 +1,28 @@
+"""`diversity`."""
+
+from cli.parsing import Parser
+from cli.printing import print_files, print_table
+from lightning_modules.experiment.run_folder import RunFolder
+from studies.diversity import measure_models
+
+FILES = ("diversity.csv", "effective_rank_weights.png", "effective_rank_activations.png", "similarity.png")
+
+
+def diversity_command(arguments: list[str]) -> None:
+    parser = Parser(
+        "diversity", "The effective rank of each layer's heads, from weights and from activations."
+    )
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="+", help="Models, or the folder of a sweep.")
+    add("--run_dir", help="Folder of the results.")
+    add("--text", help="A file or folder to read. By default the first run's validation text.")
+    add("--tokens", type=int, default=4096, help="How much of it. By default 4096.")
+    parser.add_device()
+    options = parser.parse(arguments)
+    folder = RunFolder.at(options.run_dir, "diversity").path
+    means = measure_models(options.models, folder, options.text, options.tokens, options.device)["models"]
+    print_table(
+        list(means[0]), ([f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in means)
+    )
+    print("\nMeans over the layers.")
+    print_files(folder, FILES)

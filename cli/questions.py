@@ -1,0 +1,62 @@
+"""`test` and `predict`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cli.printing import print_files, print_table
+from datamodules.qa.scoring import METRICS
+from lightning_modules.experiment import Experiment, Outcome, evaluate
+
+# Counts of the summary and of its `data`, with what each means when it is not zero.
+NOTES = {
+    "repeats": "{:,} rows repeated a question and its golds, and were dropped.",
+    "left_out_for_shots": "{:,} questions are shots or share their subject, and were left out.",
+    "shortened": "{:,} prompts were shortened to fit the context.",
+    "train_shortened": "{:,} training prompts were shortened to fit the context.",
+    "train_skipped": "{:,} training questions were skipped: their answers do not fit the context.",
+    "train_left_out": "{:,} training questions were left out for being related to scored ones.",
+    "cut_off": "{:,} predictions ended at --model.max_new_tokens.",
+    "trained_on": "Warning: the model was fine-tuned on {:,} of these questions.",
+}
+
+
+def test_command(arguments: list[str]) -> None:
+    _report(evaluate(Experiment(arguments, "test")))
+
+
+def predict_command(arguments: list[str]) -> None:
+    _report(evaluate(Experiment(arguments, "predict")))
+
+
+def print_notes(summary: Mapping[str, Any]) -> None:
+    counts = {**summary["data"], **summary}
+    for key, note in NOTES.items():
+        if counts.get(key):
+            print(note.format(counts[key]))
+
+
+def _report(outcome: Outcome) -> None:
+    if (summary := outcome.summary) is None:
+        return
+    print()
+    if summary["scored"]:
+        groups = {summary["data"]["set"]: summary}
+        groups |= {"not trained on": summary["not_trained_on"]} if "not_trained_on" in summary else {}
+        for key in ("type", "relation", "popularity"):
+            groups |= {f"{key}: {name}": scores for name, scores in summary.get(f"by_{key}", {}).items()}
+        names = [f"{name} (unofficial)" if name in summary["unofficial"] else name for name in METRICS]
+        print_table(("", "n", *names, "answer_ppl"), (_row(name, scores) for name, scores in groups.items()))
+        print("\nRanges are 95% intervals.")
+    else:
+        print(f"Predicted {summary['examples']:,} answers. This split has no golds, so it cannot be scored.")
+    print_notes(summary)
+    print_files(outcome.folder.path, ("summary.json", "predictions.jsonl"))
+
+
+def _row(name: str, scores: Mapping[str, Any]) -> list[Any]:
+    def share(key: str) -> str:
+        low, high = scores[f"{key}_ci95"]
+        return f"{scores[key]:.3f}" + ("" if low is None else f" ({low:.2f}-{high:.2f})")
+
+    perplexity = scores["answer_ppl"]
+    return [name, scores["examples"], *map(share, METRICS), perplexity and f"{perplexity:,.1f}"]

@@ -1,0 +1,5 @@
+# TriviaQA, closed-book.
+model:
+  class_path: QuestionAnswering
+data:
+  class_path: TriviaQA

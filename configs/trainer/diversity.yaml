@@ -1,0 +1,3 @@
+# Logs each layer's head diversity at every validation.
+trainer:
+  callbacks+: studies.diversity.HeadDiversity

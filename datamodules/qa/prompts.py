@@ -1,0 +1,139 @@
+"""An example as the tokens that a model reads, and those that it should write."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from datamodules.errors import DataError
+from datamodules.qa.example import Example
+from datamodules.tokenizer import Tokenizer
+
+PLAIN, CHAT = "Q: {question}\nA:", "{question}"
+_FIELD = re.compile(r"\{(\w+)\}")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """An encoded example.
+
+    Attributes:
+        text: What `ids` spell, without the model's opening token.
+        question_start: Where the question stands in the text. None if it was cut.
+        shortened: Whether shots, paragraphs or the start of the text were left out to fit.
+        answer: The first gold. Empty for an unlabelled example.
+        end: What closes an answer: a newline, or the end of the turn.
+    """
+
+    example: Example
+    text: str
+    ids: list[int]
+    question_start: int | None
+    shortened: bool
+    answer: list[int]
+    end: list[int]
+
+
+def check_template(template: str) -> None:
+    fields = set(_FIELD.findall(template))
+    if "question" not in fields or fields - {"question", "context"}:
+        raise DataError(
+            f"--data.template needs {{question}}, and may have {{context}}, but no other field: {template!r}."
+        )
+
+
+def end_of_turn(tokenizer: Tokenizer) -> int | None:
+    """The stop token with which the chat template closes an answer.
+
+    Some base models ship their instruct sibling's template, but do not stop on its tokens.
+    """
+    if tokenizer.chat_template is None:
+        return None
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "ANSWER"}]
+    after = tokenizer.chat(turns, add_generation_prompt=False).rpartition("ANSWER")[2]
+    return next((token for token in tokenizer.encode(after) if token in tokenizer.stop_ids), None)
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Writes prompts.
+
+    Attributes:
+        turn_end: Use the chat template, and close answers with this token. None for plain text.
+        template: With `{question}` and perhaps `{context}`. In a chat, it is the user's turn.
+        paragraphs: Show an example's context.
+    """
+
+    tokenizer: Tokenizer
+    turn_end: int | None = None
+    template: str | None = None
+    paragraphs: bool = False
+    shots: Sequence[Example] = ()
+
+    def encode(self, example: Example, context: int, reserve: int | None = None) -> Prompt | None:
+        """A prompt that leaves `reserve` of `context` tokens free, by default room for its own answer.
+
+        It loses shots first, then the end of its paragraphs, then its own start. None if nothing fits.
+        """
+        whole = self._text(example, self.shots)
+        ids = self._ids(whole)
+        answer = self._answer(example, whole, ids)
+        end = self.tokenizer.encode("\n") if self.turn_end is None else [self.turn_end]
+        # The last token of a training row is a target only.
+        room = context - (len(answer) + len(end) - 1 if reserve is None else reserve)
+        opening = self.tokenizer.prefix_ids if self.turn_end is None else ()
+        if room <= len(opening):
+            return None
+        text = whole if len(ids) <= room else self._fitted(example, room)
+        ids = ids if text == whole else self._ids(text)
+        if len(ids) > room:
+            kept = ids[len(opening) - room :]
+            return Prompt(example, self.tokenizer.decode(kept), [*opening, *kept], None, True, answer, end)
+        start = text.rfind(example.question)
+        return Prompt(example, text, ids, start if start >= 0 else None, text != whole, answer, end)
+
+    def _fitted(self, example: Example, room: int) -> str:
+        for dropped in range(len(self.shots) + 1):
+            if len(self._ids(text := self._text(example, self.shots[dropped:]))) <= room:
+                return text
+        paragraphs = example.context or ""
+
+        def cut(length: int) -> str:
+            return self._text(replace(example, context=paragraphs[:length].rstrip()), ())
+
+        too_long = bisect_left(range(len(paragraphs) + 1), True, key=lambda n: len(self._ids(cut(n))) > room)
+        return cut(max(too_long - 1, 0))
+
+    def _text(self, example: Example, shots: Sequence[Example]) -> str:
+        if self.turn_end is None:
+            solved = [_continued(self._asking(shot), shot.answers[0]) + "\n\n" for shot in shots]
+            return "".join(solved) + self._asking(example)
+        turns = [turn for shot in shots for turn in (self._asking(shot), shot.answers[0])]
+        roles = ("user", "assistant")
+        turns.append(self._asking(example))
+        return self.tokenizer.chat([{"role": roles[n % 2], "content": turn} for n, turn in enumerate(turns)])
+
+    def _asking(self, example: Example) -> str:
+        if example.prompt and self.template is None and self.turn_end is None:
+            return example.prompt
+        template = self.template or (PLAIN if self.turn_end is None else CHAT)
+        values = {"question": example.question, "context": (self.paragraphs and example.context) or ""}
+        if values["context"] and "{context}" not in template:
+            template = "{context}\n\n" + template
+        return _FIELD.sub(lambda field: values[field[1]], template)
+
+    def _ids(self, text: str) -> list[int]:
+        # A chat template spells out its own opening token.
+        return [*(self.tokenizer.prefix_ids if self.turn_end is None else ()), *self.tokenizer.encode(text)]
+
+    def _answer(self, example: Example, text: str, ids: list[int]) -> list[int]:
+        if not example.answers:
+            return []
+        # Tokenised where it stands, since some tokenizers put a space before any text.
+        joined = _continued(text, example.answers[0]) if self.turn_end is None else text + example.answers[0]
+        both = self._ids(joined)
+        return both[len(ids) :] if both[: len(ids)] == ids else self.tokenizer.encode(joined[len(text) :])
+
+
+def _continued(text: str, answer: str) -> str:
+    return text + answer if text[-1:].isspace() else f"{text} {answer}"

@@ -1,0 +1,214 @@
+"""The DataModule that every QA set shares."""
+
+import os
+from functools import cached_property
+from typing import Any, ClassVar
+
+from lightning.pytorch import LightningDataModule
+
+from datamodules.batching import EvaluationLoader, Layout, TrainingLoader
+from datamodules.cache import digest
+from datamodules.corpus import DEFAULT_VOCABULARY
+from datamodules.decoding import check_encoding
+from datamodules.errors import DataError
+from datamodules.qa.batches import PromptRows, QuestionBatch
+from datamodules.qa.example import Example
+from datamodules.qa.prompts import Prompt, Prompter, check_template, end_of_turn
+from datamodules.qa.scoring import RULES, Rule
+from datamodules.qa.sources import find_questions
+from datamodules.qa.splits import Splits
+from datamodules.tokenizer import Tokenizer
+
+DEFAULT_CONTEXT = 512
+
+
+class QuestionSet(LightningDataModule):
+    """Questions with gold answers, as prompts.
+
+    Args:
+        source: The questions to score: a JSON, JSONL, TSV, CSV or Parquet file, a folder, or a hub id.
+            By default, the set on the hub.
+        train: The questions to fine-tune on and take shots from. By default the source's training split,
+            and where it has none, all but a held-out part of it.
+        split: What `test` and `predict` run on: `train`, `validation`, or another split of the source.
+            By default a whole file, or the set's labelled evaluation split.
+        subset: The configuration of a hub data set.
+        limit: Use a seeded sample of this many questions from each split that is read.
+        seed: Picks the sample, the held-out part and the shots.
+        holdout: The share to validate on where there is no training split.
+        template: The prompt, with {question} and perhaps {context}. By default "Q: {question}\\nA:", and
+            in a chat the bare question.
+        chat: Use the model's chat template. By default, instruct models do.
+        shots: Solved training questions before each prompt.
+        paragraphs: Show each question's context. By default where there is one, but not for HotpotQA.
+        context: The most tokens of a prompt and its answer. By default the model's.
+        batch_size: Questions in a step, over all devices and accumulated batches.
+        tokenizer: For training from scratch: a hub id, a folder or a tokenizer.json. By default a byte-level
+            BPE is trained on the training questions.
+        encoding: The encoding of files that are not UTF-8 or UTF-16, such as cp1252.
+
+    Attributes:
+        reserve: Tokens that an evaluation's prompts leave free for the answer.
+    """
+
+    name: str = "questions"
+    hub_id: ClassVar[str | None] = None
+    hub_subset: ClassVar[str | None] = None
+    closed_book: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        source: str | None = None,
+        train: str | None = None,
+        split: str | None = None,
+        subset: str | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        holdout: float = 0.05,
+        template: str | None = None,
+        chat: bool | None = None,
+        shots: int = 0,
+        paragraphs: bool | None = None,
+        context: int | None = None,
+        batch_size: int = 32,
+        tokenizer: str | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        super().__init__()
+        for flag, value in (("limit", limit), ("context", context), ("batch_size", batch_size)):
+            if value is not None and value < 1:
+                raise DataError(f"--data.{flag} must be at least 1, not {value}.")
+        if shots < 0:
+            raise DataError(f"--data.shots must be 0 or more, not {shots}.")
+        if not 0 < holdout <= 0.5:
+            raise DataError(f"--data.holdout is a share above 0 and at most 0.5, not {holdout}.")
+        if encoding is not None:
+            check_encoding(encoding)
+        # A shell passes \n on as two characters.
+        self.template = template and template.replace("\\n", "\n")
+        if self.template is not None:
+            check_template(self.template)
+        self.source, self.train, self.split, self.subset = source, train, split, subset
+        self.limit, self.seed, self.holdout, self.encoding = limit, seed, holdout, encoding
+        self.chat, self.shots = chat, shots
+        self.paragraphs = True if paragraphs is None and "{context}" in (template or "") else paragraphs
+        self.context, self._context_given = context or DEFAULT_CONTEXT, context is not None
+        self.batch_size, self.reserve = batch_size, 0
+        self._tokenizer = None if tokenizer is None else Tokenizer.load(tokenizer)
+        self._prompts: dict[str | None, list[Prompt]] = {}
+        self._training: list[Prompt] = []
+        self._skipped = 0
+
+    @property
+    def rule(self) -> Rule:
+        return RULES[self.name]
+
+    @cached_property
+    def splits(self) -> Splits:
+        if (name := self.source or self.hub_id) is None:
+            raise DataError("Name a file of questions with --data.source.")
+        source = find_questions(name, self.subset or self.hub_subset, self.encoding)
+        train = None if self.train is None else find_questions(self.train, self.subset, self.encoding)
+        return Splits(source, train, self.limit, self.holdout, self.shots, self.seed)
+
+    def examples(self, split: str | None = None) -> list[Example]:
+        """A split's questions, in the source's order. By default, those that `test` scores."""
+        return self.splits.examples(split or self.split)
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._prompts, self._training = tokenizer, {}, []
+
+    def fit_to(self, context: int | None, reserve: int) -> None:
+        """Take a model's context, unless one was given, and leave room for its answers."""
+        self.context = self.context if self._context_given or context is None else context
+        self.reserve, self._prompts, self._training = reserve, {}, []
+
+    def vocabulary(self) -> int:
+        return DEFAULT_VOCABULARY if self._tokenizer is None else len(self._tokenizer)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            texts = (f"Q: {one.question}\nA: {' '.join(one.answers[:1])}\n" for one in self.examples("train"))
+            self._tokenizer = Tokenizer.train(texts, DEFAULT_VOCABULARY)
+        return self._tokenizer
+
+    def setup(self, stage: str = "test") -> None:
+        Layout.of(self.trainer, self.batch_size)
+        fitting = stage in ("fit", "validate")
+        if not self.prompts("validation" if fitting else None)[0].answer and fitting:
+            raise DataError(f"{self.splits.source.name} has no answers to learn or validate. Use `predict`.")
+        if stage == "fit":
+            self.training_prompts()
+
+    def prompts(self, split: str | None = None) -> list[Prompt]:
+        """One for each of `examples(split)`, with room for `reserve` more tokens."""
+        if split not in self._prompts:
+            prompter = self._prompter(examples := self.examples(split))
+            prompts = [prompter.encode(example, self.context, self.reserve) for example in examples]
+            if None in prompts:
+                raise DataError(
+                    f"{self.reserve} new tokens leave no room for a prompt in a context of {self.context}. "
+                    "Lower max_new_tokens, or raise --data.context."
+                )
+            self._prompts[split] = [prompt for prompt in prompts if prompt]
+        return self._prompts[split]
+
+    def training_prompts(self) -> list[Prompt]:
+        """Each with room for its whole answer. Those whose answer alone is too long are counted."""
+        if not self._training:
+            prompter = self._prompter(examples := self.examples("train"))
+            if not examples[0].answers:
+                raise DataError("The training questions have no answers. Check --data.train.")
+            self._training = [one for example in examples if (one := prompter.encode(example, self.context))]
+            self._skipped = len(examples) - len(self._training)
+            if not self._training:
+                raise DataError(
+                    f"Nothing is left to learn: no answer fits {self.context} tokens. Raise --data.context."
+                )
+        return self._training
+
+    def summary(self) -> dict[str, Any]:
+        """What was read, left out and shortened, and the first prompt."""
+        prompts = [prompt for split in self._prompts.values() for prompt in split]
+        summary = {"set": self.name, "source": self.splits.source.name, **self.splits.counts}
+        summary |= {"shortened": sum(one.shortened for one in prompts), "first_prompt": prompts[0].text}
+        if self._training:
+            shortened = sum(one.shortened for one in self._training)
+            summary |= {"train_examples": len(self._training), "train_shortened": shortened}
+            summary |= {"train_skipped": self._skipped}
+        return summary
+
+    def fingerprint(self) -> str:
+        sides = (self._training, self._prompts.get("validation", []))
+        return digest([[(prompt.ids, prompt.answer) for prompt in side] for side in sides])
+
+    def train_dataloader(self) -> TrainingLoader[int, QuestionBatch]:
+        rows = PromptRows(prompts := self.training_prompts(), range(len(prompts)))
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        return TrainingLoader(rows, Layout.of(self.trainer, self.batch_size), seed, self.trainer)
+
+    def val_dataloader(self) -> EvaluationLoader[int, QuestionBatch]:
+        return self._loader("validation")
+
+    def test_dataloader(self) -> EvaluationLoader[int, QuestionBatch]:
+        return self._loader(None)
+
+    def predict_dataloader(self) -> EvaluationLoader[int, QuestionBatch]:
+        return self._loader(None)
+
+    def _loader(self, split: str | None) -> EvaluationLoader[int, QuestionBatch]:
+        return EvaluationLoader(
+            PromptRows.by_length(self.prompts(split)), Layout.of(self.trainer, self.batch_size)
+        )
+
+    def _prompter(self, examples: list[Example]) -> Prompter:
+        if self.paragraphs and not any(example.context for example in examples):
+            raise DataError(
+                f"{self.splits.source.name} has no paragraphs to show. Leave --data.paragraphs out."
+            )
+        turn_end = None if self.chat is False else end_of_turn(self.tokenizer)
+        if self.chat and turn_end is None:
+            turn_end = self.tokenizer.eos_id
+        paragraphs = not self.closed_book if self.paragraphs is None else self.paragraphs
+        return Prompter(self.tokenizer, turn_end, self.template, paragraphs, self.splits.shots)

@@ -1,0 +1,63 @@
+"""Scores QA sets while a model is pretrained."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from attention import require
+from datamodules.qa import named_sets
+from datamodules.qa.batches import PromptRows
+from lightning_modules.answering import Answer, Results, answer
+from lightning_modules.decoder_module import DecoderModule
+from lightning_modules.question_answering import HEADLINES
+from lightning_modules.ranks import from_all_ranks
+
+
+class QuestionScores(Callback):
+    """At each validation, adds `NAME/em`, `f1`, `accuracy` and `answer_ppl` to the run's scores.
+
+    Args:
+        sets: Each is `NAME` for a set on the hub, or `NAME=FILE`.
+        limit: Questions from each, the same ones in every run.
+        max_new_tokens: The most tokens in an answer.
+        batch_size: Questions that a rank answers at once.
+    """
+
+    def __init__(
+        self, sets: Sequence[str], limit: int = 256, max_new_tokens: int = 8, batch_size: int = 32
+    ) -> None:
+        self.sets = named_sets(sets, limit=limit, chat=False)
+        self.max_new_tokens, self.batch_size = max_new_tokens, batch_size
+        for name, questions in self.sets.items():  # A broken file shows before any long work.
+            require(
+                questions.examples()[0].answers, f"The QA set {name} has no answers, so it cannot be scored."
+            )
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_validation_start(trainer, pl_module)  # A context that is too short shows before the training.
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast(DecoderModule, pl_module)
+        for questions in self.sets.values():
+            questions.use_tokenizer(module.data.tokenizer)
+            questions.fit_to(module.data.context, self.max_new_tokens)
+            questions.prompts()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast(DecoderModule, pl_module)
+        with module.generating() as decoder:
+            for name, questions in self.sets.items():
+                prompts = questions.prompts()
+                ours = PromptRows.by_length(prompts).order[trainer.global_rank :: trainer.world_size]
+                found: dict[int, Answer] = {}
+                for start in range(0, len(ours), self.batch_size):
+                    batch = ours[start : start + self.batch_size]
+                    said = answer(
+                        decoder, questions.tokenizer, [prompts[i] for i in batch], self.max_new_tokens
+                    )
+                    found.update(zip(batch, said, strict=True))
+                found = {index: said for part in from_all_ranks(found) for index, said in part.items()}
+                summary = Results(prompts, [found[i] for i in range(len(prompts))], questions.rule).summary()
+                module.scores |= {f"{name}/{key}": summary[key] for key in HEADLINES}
+                module.scores[f"{name}/shortened"] = sum(prompt.shortened for prompt in prompts)

@@ -1,0 +1,135 @@
+"""Evaluation and fine-tuning on questions."""
+
+from typing import Any, cast
+
+import torch
+
+from attention import require
+from datamodules.qa import QuestionSet
+from datamodules.qa.batches import QuestionBatch
+from datamodules.qa.scoring import METRICS
+from decoder import Decoder
+from lightning_modules.answering import Answer, Results, answer
+from lightning_modules.checkpoint import KEY, Checkpoint
+from lightning_modules.decoder_module import DecoderModule, TokenData
+from lightning_modules.fsdp import gathered
+from lightning_modules.loggers import log_table
+from lightning_modules.metrics import TextLikelihood
+from lightning_modules.ranks import from_all_ranks
+
+HEADLINES = (*METRICS, "answer_ppl")
+
+
+class QuestionAnswering(DecoderModule):
+    """Answers greedily up to the end of the line, and learns from answer tokens only.
+
+    Args:
+        max_new_tokens: The most tokens in an answer.
+
+    Attributes:
+        results: Of the latest `validate`, `test` or `predict`, on every rank.
+    """
+
+    results: Results
+
+    def __init__(self, *args: Any, max_new_tokens: int = 32, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        require(max_new_tokens > 0, f"--model.max_new_tokens must be at least 1, not {max_new_tokens}.")
+        self.max_new_tokens = max_new_tokens
+        self.likelihood = TextLikelihood()
+        self._pass: _Pass | None = None
+
+    def bind(self, data: TokenData) -> None:
+        require(
+            isinstance(data, QuestionSet),
+            "QuestionAnswering needs questions. Add --config qa/popqa, qa/triviaqa, qa/hotpotqa, qa/nq or "
+            "qa/questions.",
+        )
+        if data is not self._data:
+            stored = self.pretrained or self._data
+            cast(QuestionSet, data).fit_to(stored.context if stored else None, self.max_new_tokens)
+        super().bind(data)
+
+    @property
+    def questions(self) -> QuestionSet:
+        return cast(QuestionSet, self.data)
+
+    def on_train_start(self) -> None:
+        self.trained_on |= {prompt.example.digest for prompt in self.questions.training_prompts()}
+
+    def on_validation_epoch_start(self) -> None:
+        self._begin("validation")
+
+    def validation_step(self, batch: QuestionBatch) -> None:
+        self.likelihood.update(*self.summed_loss(batch), batch["bytes"].sum())
+        self._answer(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        likelihood, summary = self.likelihood.compute(), self._conclude().summary()
+        self.likelihood.reset()
+        scores = {name: likelihood[name] for name in ("loss", "ppl", "tokens")} | self._headlines(summary)
+        self.report({f"val_{name}": value for name, value in scores.items()})
+
+    def on_test_epoch_start(self) -> None:
+        self._begin(None)
+
+    def test_step(self, batch: QuestionBatch) -> None:
+        self._answer(batch)
+
+    def on_test_epoch_end(self) -> None:
+        self.report(self._headlines(self._conclude().summary()))
+
+    def on_predict_epoch_start(self) -> None:
+        self._begin(None)
+
+    def predict_step(self, batch: QuestionBatch) -> dict[int, str]:
+        """Each prediction by its question's place in the set."""
+        return {index: said.prediction for index, said in self._answer(batch).items()}
+
+    def on_predict_epoch_end(self) -> None:
+        self._conclude()
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        super().on_save_checkpoint(checkpoint)
+        # Short questions do not shorten the context that the model has learned.
+        checkpoint[KEY]["context"] = max(self.data.context, self.pretrained.context if self.pretrained else 0)
+
+    def _begin(self, split: str | None) -> None:
+        self._pass = _Pass(gathered(self.decoder), split)
+
+    def _answer(self, batch: QuestionBatch) -> dict[int, Answer]:
+        assert self._pass is not None
+        indices, prompts = batch["indices"].tolist(), self.questions.prompts(self._pass.split)
+        with self.uncompiled():
+            said = answer(
+                self._pass.decoder, self.data.tokenizer, [prompts[i] for i in indices], self.max_new_tokens
+            )
+        self._pass.answers |= (found := dict(zip(indices, said, strict=True)))
+        return found
+
+    def _conclude(self) -> Results:
+        assert self._pass is not None
+        answers = dict(sorted(pair for part in from_all_ranks(self._pass.answers) for pair in part.items()))
+        prompts, self._pass = self.questions.prompts(self._pass.split), None
+        self.results = Results(
+            [prompts[index] for index in answers],
+            list(answers.values()),
+            self.questions.rule,
+            self.trained_on,
+        )
+        shown = ("id", "question", "prediction", "answers", *METRICS)
+        rows = [{key: row[key] for key in shown if key in row} for row in self.results.rows()]
+        log_table(self.trainer, "predictions", rows)
+        return self.results
+
+    def _headlines(self, summary: dict[str, Any]) -> dict[str, torch.Tensor]:
+        names = [name for name in HEADLINES if name in summary]
+        return {name: torch.tensor(summary[name], dtype=torch.float64, device=self.device) for name in names}
+
+
+class _Pass:
+    """One evaluation. It is no module, so that a gathered copy of the decoder is never taken for a part."""
+
+    def __init__(self, decoder: Decoder, split: str | None) -> None:
+        self.decoder, self.split = decoder, split
+        self.answers: dict[int, Answer] = {}

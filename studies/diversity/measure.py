@@ -1,0 +1,91 @@
+"""The effective rank of a layer's heads, from the Gram matrix of what each head computes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from datamodules import Batch
+from decoder import Decoder
+from decoder.inspection import watch_logits
+
+# Below this share of the trace, what is left after centering is rounding.
+IDENTICAL = 1e-9
+
+
+@dataclass(frozen=True)
+class Diversity:
+    """Of one layer.
+
+    Attributes:
+        uncentered: From 1 for identical heads to H for orthogonal ones.
+        centered: After the heads' mean is taken away; at most H - 1. None for identical heads.
+        centered_trace: The share of the heads that this leaves. Heads that are 99% alike can still have a
+            perfect `centered`, but then this is near 0.
+        similarity: `[H, H]` cosines.
+    """
+
+    uncentered: float
+    centered: float | None
+    centered_trace: float
+    similarity: Tensor
+
+
+def diversity_of(gram: Tensor) -> Diversity:
+    """From `[H, H]` inner products. A head that is all zero adds nothing."""
+    gram, heads = gram.detach().double().cpu(), len(gram)
+    norms = gram.diagonal().sqrt().clamp(min=1e-150)
+    similarity = gram / norms[:, None] / norms
+    centering = torch.eye(heads, dtype=torch.float64) - 1 / heads
+    centered = centering @ similarity @ centering
+    trace = max(float(centered.trace()) / heads, 0.0)
+    return Diversity(
+        _effective_rank(similarity),
+        _effective_rank(centered) if trace > IDENTICAL else None,
+        trace,
+        similarity,
+    )
+
+
+def _effective_rank(matrix: Tensor) -> float:
+    eigenvalues = torch.linalg.eigvalsh(matrix).clamp(min=0)
+    return float(torch.special.entr(eigenvalues / eigenvalues.sum()).sum().exp())
+
+
+@torch.no_grad()
+def weight_grams(decoder: Decoder) -> dict[int, Tensor]:
+    """The inner products of the heads' W_Q W_K^T, for each layer that has such forms."""
+    grams = {}
+    for layer, block in enumerate(decoder.blocks):
+        if (forms := block.attention.bilinear_forms()) is not None:
+            # <A_i, A_j> = sum((Wq_i^T Wq_j) * (Wk_i^T Wk_j)), so no width x width matrix is formed.
+            queries, keys = (torch.einsum("iwa,jwb->ijab", form.double(), form.double()) for form in forms)
+            grams[layer] = (queries * keys).sum(dim=(2, 3))
+    return grams
+
+
+@torch.no_grad()
+def activation_grams(decoder: Decoder, batches: Iterable[Batch]) -> dict[int, Tensor]:
+    """The inner products of the heads' logits on text, for every layer of any attention.
+
+    Each query's logits are centered over the keys that it sees, since the softmax ignores their mean.
+    """
+    grams: dict[int, Tensor] = {}
+
+    def add(layer: int, logits: Tensor) -> None:
+        visible = logits > -torch.inf
+        seen = logits.double().where(visible, 0)
+        centered = (seen - seen.sum(-1, keepdim=True) / visible.sum(-1, keepdim=True)).where(visible, 0)
+        grams[layer] = grams.get(layer, 0) + torch.einsum("bhts,bgts->hg", centered, centered)
+
+    device = decoder.head_weight.device
+    with watch_logits(decoder, add):
+        for batch in batches:
+            # A row at a time, without its padding: a layer's logits take heads x length x length values.
+            for ids, targets, positions in zip(
+                batch["inputs"], batch["targets"], batch["positions"], strict=True
+            ):
+                length = int((targets >= 0).cumsum(0).argmax()) + 1
+                decoder.hidden(ids[None, :length].to(device), positions[None, :length])
+    return grams

@@ -1,0 +1,121 @@
+"""Measures models or a whole sweep, and fills a run folder."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas
+import torch
+from torch import Tensor
+
+from attention import require
+from datamodules import Batch, Corpus, DataError
+from datamodules.progress import say
+from decoder import Decoder
+from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.figures import write_csv
+from lightning_modules.models import StoredModel, open_model
+from studies.diversity.figures import draw_effective_rank, draw_similarity
+from studies.diversity.measure import activation_grams, diversity_of, weight_grams
+from studies.sweep.plan import PLAN_FILE, Plan
+
+MAX_CONTEXT = 512
+KINDS = ("uncentered", "centered", "centered_trace")
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """A MODEL. The seeds of one point share a group, which is one line in the figures."""
+
+    reference: str
+    name: str
+    group: str
+
+
+def measure_models(
+    references: Sequence[str], folder: Path, text: str | None = None, tokens: int = 4096, device: str = "cpu"
+) -> dict[str, Any]:
+    """Write `diversity.csv` and its figures, and return the summary.
+
+    Args:
+        references: MODELs, or folders of sweeps.
+        text: For the measure from activations. By default the first model's validation text where it is a
+            run whose text can be found, else the standard library.
+        tokens: How much of it.
+    """
+    require(tokens > 1, f"--tokens must be at least 2, not {tokens}.")
+    subjects = [subject for reference in dict.fromkeys(references) for subject in _subjects(reference)]
+    require(subjects, "No run of the sweep has finished yet.")
+    run = RunFolder(folder)
+    run.require_unused_or("models")
+    models = [open_model(subject.reference) for subject in subjects]
+    settings = (
+        {"validation": text, "validation_bytes": 16 * tokens} if text else _text_of(subjects[0], models[0])
+    )
+    rows: list[dict[str, Any]] = []
+    similarities: dict[str, dict[int, Tensor]] = {}
+    with run.lock():
+        for number, (subject, model) in enumerate(zip(subjects, models, strict=True), 1):
+            batches = _batches(model, settings, tokens)
+            say(f"[{number}/{len(subjects)}] {subject.name}")
+            trained = _grams(model.load(device), batches)
+            untrained = _grams(Decoder(model.architecture).to(device).eval(), batches)
+            for (source, layer), gram in trained.items():
+                found, before = diversity_of(gram), diversity_of(untrained[source, layer])
+                row = {"model": subject.name, "layer": layer, "source": source}
+                row |= {kind: getattr(found, kind) for kind in KINDS}
+                row |= {f"untrained_{kind}": getattr(before, kind) for kind in KINDS} | {"heads": len(gram)}
+                rows.append(row | {"group": subject.group, "attention": model.architecture.attention.name})
+                if source == "activations":
+                    similarities.setdefault(subject.group, {}).setdefault(layer, found.similarity)
+        table = pandas.DataFrame(rows).astype({"centered": float, "untrained_centered": float})
+        write_csv(table, folder / "diversity.csv")
+        draw_effective_rank(table, folder)
+        draw_similarity(similarities, folder)
+        columns = ["heads", *KINDS, "untrained_uncentered", "untrained_centered"]
+        means = (
+            table.groupby(["model", "source"], sort=False)[columns].mean().reset_index().to_dict("records")
+        )
+        source = settings.get("validation") or settings.get("source") or "the standard library"
+        return run.write_summary({"models": means, "text": source, "tokens": tokens}, torch.device(device))
+
+
+def _subjects(reference: str) -> Iterator[_Subject]:
+    folder = Path(reference).expanduser()
+    if not (folder / PLAN_FILE).is_file():
+        yield _Subject(reference, reference, reference)
+        return
+    for point in Plan.load(folder).points:
+        for seed, name in point.runs.items():
+            if RunFolder(folder / name).summary.exists():
+                yield _Subject(str(folder / name), f"{point.label} seed={seed}", point.label)
+
+
+def _text_of(subject: _Subject, model: StoredModel) -> dict[str, Any]:
+    settings = (RunFolder(Path(subject.reference)).read_config() or {}).get("data", {})
+    if not settings or "class_path" in settings:
+        return {}
+    try:
+        _batches(model, settings, 2)
+    except DataError as error:
+        say(f"Measuring on the standard library, since the run's own text cannot be read: {error}")
+        return {}
+    return dict(settings)
+
+
+def _batches(model: StoredModel, settings: dict[str, Any], tokens: int) -> list[Batch]:
+    context = min(model.context, MAX_CONTEXT, tokens)
+    corpus = Corpus(**settings | {"context": context, "batch_size": 1, "num_workers": 0})
+    corpus.use_tokenizer(model.tokenizer)
+    corpus.setup("validate")
+    batches = list(itertools.islice(corpus.val_dataloader(), tokens // context))
+    for batch in batches if not model.document_mask else ():
+        batch["positions"] = torch.arange(context)[None]
+    return batches
+
+
+def _grams(decoder: Decoder, batches: list[Batch]) -> dict[tuple[str, int], Tensor]:
+    sources = {"weights": weight_grams(decoder), "activations": activation_grams(decoder, batches)}
+    return {(source, layer): gram for source, grams in sources.items() for layer, gram in grams.items()}

@@ -1,0 +1,39 @@
+"""A study's result as one HTML file that needs nothing beside it."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jinja2 import Environment
+
+from lightning_modules.files import write_text
+
+TEMPLATE = Path(__file__).with_name("page.html")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as they are shown."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading, then text, figures and tables. A figure is the path of its PNG."""
+
+    title: str
+    text: Sequence[str] = ()
+    figures: Sequence[Path] = ()
+    tables: Sequence[Table] = field(default_factory=tuple)
+
+
+def write_page(path: Path, title: str, finding: str, sections: Sequence[Section]) -> None:
+    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["embedded"] = lambda png: (
+        "data:image/png;base64," + base64.b64encode(png.read_bytes()).decode()
+    )
+    template = environment.from_string(TEMPLATE.read_text(encoding="utf-8"))
+    write_text(path, template.render(title=title, finding=finding, sections=sections))

@@ -1,0 +1,225 @@
+"""A sweep's figures. Each function returns the path of its PNG, or None if the sweep has nothing to draw."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, NullLocator
+
+from lightning_modules.figures import literal, new_figure, save_figure
+from studies.report.results import Outcomes, Results
+from studies.report.scaling import Scaling
+from studies.statistics import frontier
+from studies.style import colour_of, line_styles
+from studies.sweep.plan import axis_name, spelled
+from studies.sweep.sizing import ASPECT_RATIO, FFN_RATIO, HEAD_DIM, SHAPE_AXES
+
+MAX_CURVES = 10
+LOSS = "validation loss (nats per token)"
+SHAPE_LABELS = {
+    FFN_RATIO: "feed-forward ratio (ffn_width / width)",
+    ASPECT_RATIO: "aspect ratio (width / layers)",
+    HEAD_DIM: "head dimension",
+}
+
+
+def draw_loss_curves(results: Results) -> Path | None:
+    """The curves, and beside them their distance from the baseline, which the curves' own fall would hide."""
+    points = results.finished
+    if len(points) > MAX_CURVES:
+        by_loss = sorted(points, key=lambda one: one.mean("val_loss") or 0, reverse=True)
+        best = {one.point.arm: one for one in by_loss}
+        points = [one for one in points if best[one.point.arm] is one][:MAX_CURVES]
+    if not points:
+        return None
+    validated = all(len(_curves(results, one, "val_loss")) > 2 for one in points)
+    key, name = ("val_loss", LOSS) if validated else ("train_loss", "training loss (nats per token)")
+    figure, (left, right) = new_figure(2)
+    styles = line_styles({one.point.label: one.point.attention for one in points})
+    numbers = []
+    for one in points:
+        curves, style = (
+            _curves(results, one, key),
+            styles[one.point.label] | ({} if validated else {"marker": ""}),
+        )
+        gaps = (curves - _curves(results, results.reference(one), key)).dropna(axis=1, how="all").dropna()
+        for axes, what, frame in ((left, key, curves), (right, "difference", gaps)):
+            band = pandas.DataFrame(
+                {"mean": frame.mean(axis=1), "low": frame.min(axis=1), "high": frame.max(axis=1)}
+            )
+            axes.plot(band.index, band["mean"], label=literal(one.point.label), **style)
+            axes.fill_between(
+                band.index, band["low"], band["high"], color=style["color"], alpha=0.15, linewidth=0
+            )
+            numbers.append(band.reset_index().assign(point=one.point.label, quantity=what))
+    for axes, label in ((left, name), (right, f"difference from {literal(results.plan.baseline)}")):
+        axes.set(xlabel="training tokens", ylabel=label)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    left.legend(frameon=False, fontsize=8)
+    return save_figure(figure, pandas.concat(numbers), results.folder / "loss_curves")
+
+
+def _curves(results: Results, one: Outcomes, key: str) -> pandas.DataFrame:
+    """By tokens, with a column for each finished seed."""
+    columns = {}
+    for seed in one.summaries:
+        path = results.folder / one.point.runs[seed] / "metrics.csv"
+        logged = pandas.read_csv(path) if path.exists() else pandas.DataFrame()
+        columns[seed] = logged.reindex(columns=["tokens", key]).dropna().set_index("tokens")[key]
+    return pandas.DataFrame(columns, dtype=float).rename_axis("tokens")
+
+
+def draw_quality_against_cache(results: Results) -> Path | None:
+    key = "val_bpb" if all(one.values("val_bpb") for one in results.finished) else "val_loss"
+    if not results.finished:
+        return None
+    numbers = pandas.DataFrame(
+        {"point": one.point.label, "arm": one.point.arm}
+        | {"cache_values_per_token": one.point.sizes["cache_values_per_token"]}
+        | _spread(one, key)
+        for one in results.finished
+    )
+    best = frontier(numbers["cache_values_per_token"].to_numpy(), numbers["mean"].to_numpy())
+    numbers["on_frontier"] = numbers.index.isin(best)
+    figure, (axes,) = new_figure(size=(6.4, 3.8))
+    edge = numbers.loc[best]
+    reach = [*edge["cache_values_per_token"], numbers["cache_values_per_token"].max()]
+    axes.step(
+        reach,
+        [*edge["mean"], edge["mean"].iloc[-1]],
+        where="post",
+        color="0.65",
+        linewidth=1,
+        label="frontier",
+    )
+    styles = line_styles({one.point.arm: one.point.attention for one in results.finished})
+    for arm, part in numbers.groupby("arm", sort=False):
+        style = styles[str(arm)] | {"linestyle": "", "markersize": 6}
+        _with_bars(axes, part["cache_values_per_token"], part, label=literal(str(arm)), **style)
+    axes.set(xlabel="cached values per token", ylabel="bits per byte" if key == "val_bpb" else LOSS)
+    _log_axis(axes, numbers["cache_values_per_token"])
+    figure.legend(frameon=False, fontsize=8, loc="outside right upper")
+    return save_figure(figure, numbers, results.folder / "quality_against_cache")
+
+
+def draw_axes(results: Results) -> Path | None:
+    """A panel for each axis of single values, with the baseline dashed where it does not lie on that axis."""
+    key, name = ("val_ppl", "validation perplexity") if results.one_scale else ("val_bpb", "bits per byte")
+    panels: dict[str, dict[str, list[Outcomes]]] = defaultdict(lambda: defaultdict(list))
+    for one in results.finished:
+        for axis, value in one.point.axes.items():
+            if axis not in SHAPE_AXES and not isinstance(value, dict | list) and one.values(key):
+                panels[axis][one.point.label_without(axis)].append(one)
+    if not panels:
+        return None
+    figure, row = new_figure(len(panels))
+    styles = line_styles(
+        {line: ones[0].point.attention for lines in panels.values() for line, ones in lines.items()}
+    )
+    numbers = []
+    for axes, (axis, lines) in zip(row, panels.items(), strict=True):
+        members = [one for ones in lines.values() for one in ones]
+        values = [one.point.axes[axis] for one in members]
+        numeric = all(type(value) in (int, float) for value in values)
+        for line, ones in lines.items():
+            part = pandas.DataFrame({"value": one.point.axes[axis]} | _spread(one, key) for one in ones)
+            part = part.sort_values("value") if numeric else part
+            places = part["value"] if numeric else [literal(spelled(one.point.axes[axis])) for one in ones]
+            _with_bars(axes, places, part, label=literal(line), **styles[line])
+            numbers.append(part.assign(axis=axis, line=line))
+        for reference in {one.point.reference: results.reference(one) for one in members}.values():
+            if axis not in reference.point.axes and reference.values(key):
+                spread, colour = _spread(reference, key), colour_of(reference.point.attention)
+                label = literal(reference.point.label) + (
+                    f" ({spread['n']} seeds)" if spread["n"] > 1 else ""
+                )
+                axes.axhline(spread["mean"], color=colour, linestyle="--", linewidth=1.4, label=label)
+                axes.axhspan(spread["low"], spread["high"], color=colour, alpha=0.15, linewidth=0)
+                numbers.append(pandas.DataFrame([spread | {"axis": axis, "line": reference.point.label}]))
+        if numeric and min(values) > 0 and max(values) >= 8 * min(values):
+            _log_axis(axes, values)
+        elif numeric and len(set(values)) <= 10:
+            axes.set_xticks(sorted(set(values)))
+        axes.set(xlabel=literal(axis_name(axis)), ylabel=name)
+        axes.legend(frameon=False, fontsize=8)
+    return save_figure(figure, pandas.concat(numbers), results.folder / "axes")
+
+
+def draw_shape(results: Results, scaling: Scaling) -> Path | None:
+    numbers = scaling.increases
+    if numbers.empty:
+        return None
+    present = [axis for axis in SHAPE_AXES if axis in set(numbers["axis"])]
+    figure, row = new_figure(len(present), size=(4.0, 3.5))
+    for axes, axis in zip(row, present, strict=True):
+        panel = numbers[numbers["axis"] == axis]
+        styles = line_styles(dict(zip(panel["curve"], panel["attention"], strict=True)))
+        for curve, part in panel.sort_values("value").groupby("curve", sort=False):
+            axes.plot(part["value"], 100 * part["increase"], label=literal(str(curve)), **styles[str(curve)])
+        if noise := results.noise():
+            losses = noise.values("val_loss")
+            label = f"range of {len(losses)} seeds"
+            axes.axhspan(
+                0, 100 * (max(losses) / min(losses) - 1), color="0.5", alpha=0.2, linewidth=0, label=label
+            )
+        axes.set(xlabel=SHAPE_LABELS[axis], ylabel="loss increase (%)")
+        _log_axis(axes, panel["value"])
+        axes.sharey(row[0])
+        axes.legend(frameon=False, fontsize=8)
+    return save_figure(figure, numbers, results.folder / "shape")
+
+
+def draw_size_law(results: Results, scaling: Scaling) -> Path | None:
+    if (law := scaling.law) is None:
+        return None
+    numbers = pandas.DataFrame(
+        {"point": one.point.label, "params_non_embedding": one.point.sizes["params_non_embedding"]}
+        | _spread(one, "val_loss")
+        for one in scaling.sizes
+    ).sort_values("params_non_embedding")
+    sizes = numbers["params_non_embedding"].to_numpy()
+    numbers["fit"] = law(sizes)
+    figure, (axes,) = new_figure()
+    low, high = law.exponent_ci95
+    label = rf"$L \propto N^{{-{law.exponent:.3f}}}$ (95%: {low:.3f} to {high:.3f})"
+    axes.plot(sizes, numbers["fit"], color="0.55", linewidth=1.2, label=label)
+    _with_bars(
+        axes, sizes, numbers, linestyle="", marker="o", color=colour_of(scaling.sizes[0].point.attention)
+    )
+    axes.set(xscale="log", xlabel="non-embedding parameters N", ylabel=LOSS)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.legend(frameon=False)
+    return save_figure(figure, numbers, results.folder / "size_law")
+
+
+def _spread(one: Outcomes, key: str) -> dict[str, Any]:
+    values = one.values(key)
+    return {
+        "quantity": key,
+        "n": len(values),
+        "mean": np.mean(values),
+        "low": min(values),
+        "high": max(values),
+    }
+
+
+def _with_bars(axes: Axes, places: Any, spreads: pandas.DataFrame, **style: Any) -> None:
+    mean = spreads["mean"].to_numpy()
+    axes.vlines(places, spreads["low"], spreads["high"], color=style["color"], linewidth=1)
+    axes.plot(places, mean, **style)
+
+
+def _log_axis(axes: Axes, values: Any) -> None:
+    """With ticks at powers of two or, where those are too many, of four or more."""
+    axes.set_xscale("log")
+    first, last = (
+        int(np.floor(np.log2(max(min(values), 1e-12)))),
+        int(np.ceil(np.log2(max(max(values), 1e-12)))),
+    )
+    ticks = 2.0 ** np.arange(first, last + 1, (last - first) // 8 + 1)
+    if min(values) >= 0.25:
+        axes.set_xticks(ticks, [f"{tick:,g}" if tick < 1e5 else f"{tick:,.0f}" for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())

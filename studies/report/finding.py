@@ -1,0 +1,78 @@
+"""What a sweep found, in one sentence."""
+
+from studies.report.results import Results
+from studies.report.scaling import Scaling
+from studies.sweep.plan import axis_name
+from studies.sweep.worker import DIVERGED, FAILED, FINISHED
+
+MAX_NAMES = 6
+
+
+def finding(results: Results, scaling: Scaling | None) -> str:
+    shaped = scaling is not None and not scaling.increases.empty
+    return (
+        (_about_shape(results, scaling) if scaling and shaped else _about_arms(results))
+        + _caveat(results)
+        + "."
+    )
+
+
+def _about_arms(results: Results) -> str:
+    key = "val_loss" if results.one_scale else "val_bpb"
+    quantity, unit = ("validation loss", "nats") if results.one_scale else ("bits per byte", "bits")
+    compared = [(one, found) for one in results.finished if (found := results.difference(one, key))]
+    baseline = results.plan.baseline
+    if not compared:
+        return f"No point has a finished run that pairs with one of {baseline}, by seed and validation text"
+    best, gap = min(compared, key=lambda pair: pair[1].mean)
+    if all(found.interval is None for _, found in compared):
+        side = "below" if gap.mean < 0 else "above"
+        return (
+            f"With one seed there is no interval, so no difference is established: the best other point, "
+            f"{best.point.label}, is {abs(gap.mean):.3f} {unit} {side} {baseline}{_noise(results, key, unit)}"
+        )
+
+    def named(verdict: str) -> str:
+        labels = [
+            one.point.label + (f" ({found.mean:+.3f})" if verdict in ("lower", "higher") else "")
+            for one, found in sorted(compared, key=lambda pair: pair[1].mean)
+            if found.verdict == verdict
+        ]
+        if len(labels) > MAX_NAMES:
+            labels[MAX_NAMES - 1 :] = [f"{len(labels) - MAX_NAMES + 1} more"]
+        return " and ".join(filter(None, [", ".join(labels[:-1]), *labels[-1:]]))
+
+    clauses = {
+        "lower": f"{quantity} is lower for {{}}",
+        "higher": f"{quantity} is higher for {{}}",
+        "no difference found": "no difference was found for {}",
+        "one seed": "one seed gives no interval for {}",
+    }
+    said = [clause.format(names) for verdict, clause in clauses.items() if (names := named(verdict))]
+    return f"Against {baseline}, at 95% confidence, {'; '.join(said)}"
+
+
+def _about_shape(results: Results, scaling: Scaling) -> str:
+    worst = scaling.increases.groupby("axis", sort=False)["increase"].max()
+    parts = [f"{share:.1%} along {axis_name(str(axis))}" for axis, share in worst.items()]
+    sentence = f"At a fixed size, shape raises the loss by up to {', '.join(parts)}"
+    if noise := results.noise():
+        losses = noise.values("val_loss")
+        sentence += f", where {len(losses)} seeds of one shape span {max(losses) / min(losses) - 1:.1%}"
+    return sentence
+
+
+def _noise(results: Results, key: str, unit: str) -> str:
+    if not (noise := results.noise()) or not (values := noise.values(key)):
+        return ""
+    return f", and {len(values)} seeds of {noise.point.label} span {max(values) - min(values):.3f} {unit}"
+
+
+def _caveat(results: Results) -> str:
+    states = {
+        one.point.runs[seed]: state for one in results.points for seed, (state, _) in one.states.items()
+    }
+    counts = {status: list(states.values()).count(status) for status in (FINISHED, DIVERGED, FAILED)}
+    counts["not finished"] = len(states) - sum(counts.values())
+    others = [f"{count} {status}" for status, count in counts.items() if count and status != FINISHED]
+    return f" (of {len(states)} runs, {', '.join(others)})" if others else ""

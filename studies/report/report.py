@@ -1,0 +1,156 @@
+"""Writes a sweep's `results.csv`, `summary.json`, figures and `report.html`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.figures import write_csv
+from studies.page import Section, Table, write_page
+from studies.report import figures
+from studies.report.finding import finding
+from studies.report.results import Outcomes, Results
+from studies.report.scaling import Scaling, fit_scaling
+from studies.sweep.plan import PLAN_FILE
+from studies.sweep.sizing import MEASURES
+from studies.sweep.worker import DIVERGED, FAILED, FINISHED
+
+COLUMNS = (
+    *("point", "seeds", "loss", "perplexity", "bits/byte", "difference (95%)", "verdict"),
+    *("non-embedding", "lookup", "cache", "FLOPs/token", "tokens/s"),
+)
+DIVERSITY_FOLDER = "diversity"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the terminal shows.
+
+    Attributes:
+        problems: The runs that diverged or failed.
+        failed: Whether any did not merely diverge.
+    """
+
+    finding: str
+    table: Table
+    problems: Table
+    failed: bool
+
+
+def write_report(folder: Path) -> Report:
+    results = Results.read(folder)
+    scaling = fit_scaling(results)
+    problems = [
+        (one.point.label, str(seed), state, message)
+        for one in results.points
+        for seed, (state, message) in one.states.items()
+        if state in (DIVERGED, FAILED)
+    ]
+    report = Report(
+        finding(results, scaling),
+        Table(COLUMNS, [_row(results, one) for one in results.points]),
+        Table(("point", "seed", "status", "cause"), problems),
+        any(one.count(FAILED) for one in results.points),
+    )
+    write_csv(results.table(), folder / "results.csv")
+    summary = {"finding": report.finding, "baseline": results.plan.baseline}
+    points = {"points": [results.summary(one) for one in results.points]}
+    devices = sorted({run["device"] for one in results.points for run in one.summaries.values()})
+    extras = {"trained_on_devices": devices} | (scaling.summary() if scaling else {})
+    RunFolder(folder).write_summary(summary | points | extras, torch.device("cpu"))
+    write_page(
+        folder / "report.html",
+        f"attnlab sweep: {folder.resolve().name}",
+        report.finding,
+        _sections(results, scaling, report),
+    )
+    return report
+
+
+def _row(results: Results, one: Outcomes) -> list[str]:
+    def shown(key: str, form: str) -> str:
+        return "" if (value := one.mean(key)) is None else format(value, form)
+
+    gap = results.difference(one, "val_loss" if results.one_scale else "val_bpb")
+    difference = "" if gap is None else f"{gap.mean:+.4f}"
+    if gap and gap.interval:
+        difference += " ({:+.4f} to {:+.4f})".format(*gap.interval)
+    verdicts = ["baseline" if one is results.reference(one) else gap.verdict if gap else ""]
+    verdicts += [f"{one.count(status)} {status}" for status in (DIVERGED, FAILED) if one.count(status)]
+    sizes, done = one.point.sizes, one.count(FINISHED)
+    return [
+        one.point.label,
+        str(done) if done == len(one.states) else f"{done} of {len(one.states)}",
+        *(shown("val_loss", ".4f"), shown("val_ppl", ",.2f"), shown("val_bpb", ".4f")),
+        *(difference, ", ".join(filter(None, verdicts))),
+        *(f"{sizes[key]:,}" for key in ("params_non_embedding", "params_lookup", "cache_values_per_token")),
+        *(f"{sizes['flops_per_token']:.2e}", shown("tokens_per_second", ",.0f")),
+    ]
+
+
+def _sections(results: Results, scaling: Scaling | None, report: Report) -> list[Section]:
+    shape, size = (
+        (figures.draw_shape(results, scaling), figures.draw_size_law(results, scaling))
+        if scaling
+        else (None, None)
+    )
+    ranges = "Lines and points are means over the seeds. Bands and bars span the lowest to the highest seed."
+    drawn = [
+        (
+            "Shape at a fixed size",
+            ["Each curve's loss above its own best, corrected for what differs in size."],
+            shape,
+        ),
+        ("Loss against size", _about_scaling(scaling) if scaling else [], size),
+        ("Along the axes", [ranges], figures.draw_axes(results)),
+        ("Quality against cache size", [ranges], figures.draw_quality_against_cache(results)),
+        (
+            "Loss curves",
+            [ranges, "Of many points, each arm's best is drawn."],
+            figures.draw_loss_curves(results),
+        ),
+    ]
+    sections = [Section("Results", _method(results), tables=[report.table])]
+    if report.problems.rows:
+        warning = "These are left out of the means, which may flatter their points."
+        sections.append(Section("Runs that diverged or failed", [warning], tables=[report.problems]))
+    sections += [Section(title, text, [figure]) for title, text, figure in drawn if figure]
+    ranks = sorted((results.folder / DIVERSITY_FOLDER).glob("effective_rank_*.png"), reverse=True)
+    # Figures older than the plan may show runs that it no longer has.
+    if ranks and ranks[0].stat().st_mtime >= (results.folder / PLAN_FILE).stat().st_mtime:
+        caution = (
+            "Untrained weights can reach the ceiling too, so read each line against its untrained value."
+        )
+        sections.append(Section("Head diversity", [caution], ranks))
+    return sections
+
+
+def _method(results: Results) -> list[str]:
+    plan, runs = results.plan, [run for one in results.points for run in one.summaries.values()]
+    unit = (
+        "loss" if results.one_scale else "bits per byte, since the points were validated on different tokens"
+    )
+    text = [
+        f"Differences are in {unit}: a point minus {plan.baseline} on the same seed, with Student's t "
+        "interval over the seeds. The intervals are not corrected for the number of points.",
+        f"Arms agree within 1% in {MEASURES[plan.match.params]}, by their {plan.match.vary}."
+        if plan.match
+        else "Sizes were not matched to the baseline's.",
+    ]
+    if runs:
+        machines = sorted({f"{run['device']} in {run['precision']} with {run['kernel']}" for run in runs})
+        text[-1] += (
+            f" Trained on {'; '.join(machines)}. Speeds compare only if nothing else ran on the machine."
+        )
+    return text
+
+
+def _about_scaling(scaling: Scaling) -> list[str]:
+    source = "fitted on the lower envelope of these runs"
+    if scaling.compute_law is None:
+        source = "Kaplan et al.'s, since fitting one takes several token budgets"
+    return [
+        f"{scaling.compute_for_one_percent:.0%} more compute makes up for 1% of loss, at a compute "
+        f"exponent of {scaling.compute_exponent:.3f}. That exponent is {source}."
+    ]

@@ -1,0 +1,185 @@
+"""Carries out a plan: in this process, in several side by side, or on a SLURM cluster."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attention import ConfigError, require
+from attention.kernels import choose_kernel
+from datamodules.progress import say
+from lightning_modules.errors import InterruptedRun, RunError
+from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.files import write_text
+from studies.sweep.plan import Plan
+from studies.sweep.worker import DIVERGED, FAILED, FAILURE, FINISHED, Run, record_failure, status_of
+
+POLL_SECONDS = 0.2
+# `python -m` would otherwise import a user's own attention.py from the working folder.
+SAFE_PATH = {"PYTHONSAFEPATH": "1"}
+
+
+@dataclass(frozen=True)
+class Slurm:
+    """Where submitit sends the runs.
+
+    Attributes:
+        cluster: `slurm`, or `local` to try the same path on this machine.
+        parameters: For submitit's `update_parameters`, such as `slurm_partition` and `timeout_min`.
+    """
+
+    cluster: str = "slurm"
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+
+def execute(plan: Plan, folder: Path, jobs: int = 1, slurm: Slurm | None = None) -> None:
+    """Run what is not finished. A run that failed is tried again, and one that diverged is not."""
+    require(jobs > 0, f"--jobs must be at least 1, not {jobs}.")
+    RunFolder(folder).require_unused_or("points")
+    for point in plan.points if slurm is None else ():
+        on_gpu = point.settings["trainer"]["accelerator"] != "cpu" and torch.cuda.is_available()
+        if not on_gpu:
+            choose_kernel(point.settings["model"]["kernel"], torch.device("cpu"))
+    runs = _runs(plan, folder)
+    due = [run for run in runs if status_of(run.folder)[0] not in (FINISHED, DIVERGED)]
+    with RunFolder(folder).lock():
+        plan.save(folder)
+        say(f"{len(runs)} runs, of which {len(due)} are still to do.")
+        for run in due:
+            (run.folder / FAILURE).unlink(missing_ok=True)
+        if slurm:
+            ended = _on_cluster(due, folder, slurm)
+        elif jobs > 1 or any(run.devices != 1 for run in due):
+            # Lightning starts further ranks by repeating the command, which must be that of one run.
+            ended = _side_by_side(due, jobs)
+        else:
+            ended = _in_this_process(due)
+        start = time.monotonic()
+        for done, run in enumerate(ended, 1):
+            left = timedelta(seconds=round((time.monotonic() - start) * (len(due) / done - 1)))
+            say(f"[{done}/{len(due)}] {run.folder.name} {status_of(run.folder)[0]}. About {left} left.")
+
+
+def _runs(plan: Plan, folder: Path) -> list[Run]:
+    """Seed by seed, so that a half-finished sweep already compares all arms."""
+    group = folder.resolve().name
+    found = {
+        name: (
+            turn,
+            point.settings | {"seed_everything": seed, "run_dir": str(folder / name), "wandb_group": group},
+        )
+        for point in plan.points
+        for turn, (seed, name) in enumerate(point.runs.items())
+    }
+    return [Run(settings) for _, settings in sorted(found.values(), key=lambda pair: pair[0])]
+
+
+def _in_this_process(runs: list[Run]) -> Iterator[Run]:
+    for run in runs:
+        try:
+            run()
+        except InterruptedRun as stop:
+            stop.args = (f"Stopped, and saved {run.folder.name}. The same command continues the sweep.",)
+            raise
+        yield run
+
+
+def _side_by_side(runs: list[Run], jobs: int) -> Iterator[Run]:
+    waiting, shares = list(runs), _shares(jobs, runs)
+    active: dict[int, tuple[Run, subprocess.Popen[bytes]]] = {}
+    try:
+        while waiting or active:
+            for slot in set(range(jobs)) - set(active):
+                if waiting:
+                    active[slot] = (run := waiting.pop(0)), _start(run, shares[slot])
+            time.sleep(POLL_SECONDS)
+            for slot, (run, process) in list(active.items()):
+                if process.poll() is None:
+                    continue
+                active.pop(slot)[1].communicate()
+                if process.returncode - 128 in (signal.SIGINT, signal.SIGTERM):
+                    raise RunError(
+                        f"{run.folder.name} was told to stop. The same command continues the sweep."
+                    )
+                _require_outcome(run, f"Its process ended with status {process.returncode}. See log.txt.")
+                yield run
+    finally:
+        for _, process in active.values():
+            process.communicate()  # This closes its stdin, at which it saves and stops.
+
+
+def _shares(jobs: int, runs: list[Run]) -> list[dict[str, str]]:
+    """Each job's part of the machine, as its environment."""
+    shares = [{"OMP_NUM_THREADS": str(max(torch.get_num_threads() // jobs, 1))} for _ in range(jobs)]
+    if jobs > 1 and (count := torch.cuda.device_count()):
+        names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+        each = max((run.devices or count for run in runs), default=1)
+        for job, share in enumerate(shares):
+            share["CUDA_VISIBLE_DEVICES"] = ",".join(names[(job * each + n) % count] for n in range(each))
+    return shares
+
+
+def _start(run: Run, share: dict[str, str]) -> "subprocess.Popen[bytes]":
+    write_text(path := run.folder / "job.json", json.dumps(run.settings))
+    command = [sys.executable, "-m", "studies.sweep.worker", str(path)]
+    with (run.folder / "log.txt").open("ab") as log:
+        # In a session of its own, so that Ctrl-C reaches it once, through the sweep.
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=os.environ | SAFE_PATH | share,
+            start_new_session=True,
+        )
+
+
+def _on_cluster(runs: list[Run], folder: Path, slurm: Slurm) -> Iterator[Run]:
+    import submitit
+
+    require(
+        slurm.cluster != "slurm" or shutil.which("sbatch"), "There is no SLURM here: sbatch was not found."
+    )
+    require(all(run.devices for run in runs), "On a cluster, set trainer.devices to a number.")
+    executor = submitit.AutoExecutor(folder / "submitit", cluster=slurm.cluster, slurm_max_num_timeout=100)
+    active = []
+    try:
+        for run in runs:
+            trainer = run.settings["trainer"]
+            gpus = 0 if slurm.cluster == "local" or trainer["accelerator"] == "cpu" else run.devices
+            wanted = {"nodes": trainer["num_nodes"], "tasks_per_node": run.devices, "gpus_per_node": gpus}
+            wanted |= {"name": folder.resolve().name, "timeout_min": 240}
+            wanted |= {
+                f"{slurm.cluster}_setup": [f"export {key}={value}" for key, value in SAFE_PATH.items()]
+            }
+            try:
+                executor.update_parameters(**wanted | slurm.parameters)
+                active.append((run, executor.submit(run)))
+            except (NameError, ValueError, AssertionError, submitit.core.utils.FailedJobError) as error:
+                raise ConfigError(f"submitit refused the job: {error}") from error
+        while active:
+            time.sleep(POLL_SECONDS)
+            for run, job in [pair for pair in active if pair[1].done()]:
+                active.remove((run, job))
+                _require_outcome(run, f"Job {job.job_id} ended as {job.state}. See {job.paths.stderr}.")
+                yield run
+    finally:
+        for _, job in active:
+            with suppress(ProcessLookupError):
+                job.cancel(check=False)
+
+
+def _require_outcome(run: Run, otherwise: str) -> None:
+    if status_of(run.folder)[0] not in (FINISHED, DIVERGED, FAILED):
+        record_failure(run.folder, FAILED, otherwise)

@@ -1,0 +1,157 @@
+"""Reads a sweep file, and refuses a mistake in it by name."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from attention import require
+from lightning_modules.experiment.assignments import assignments_of, read_assignments
+from lightning_modules.experiment.config_files import parse_yaml, read_config, suggestion
+from lightning_modules.trainer import as_list
+from studies.sweep.sizing import MEASURES, SHAPE_AXES, Match
+
+KEYS = ("base", "set", "seeds", "baseline", "match", "arms", "diversity")
+MAX_RUNS = 2000
+# The sweep sets these for each run.
+RESERVED = ("run_dir", "seed_everything", "model.seed", "ckpt_path", "wandb_group", "config")
+# Settings whose own value is a list. Only a list of lists makes an axis of them.
+LISTS = ("plugin", "qa", "sample_prompts", "model.optimizer.betas", "trainer.callbacks", "trainer.callbacks+")
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    settings: dict[str, Any]
+    seeds: list[int]
+
+
+@dataclass(frozen=True)
+class SweepFile:
+    """A sweep as written. Settings are by dotted key, and a list among them spans an axis."""
+
+    base: list[str]
+    shared: dict[str, Any]
+    arms: list[Arm]
+    baseline: str
+    match: Match | None = None
+    diversity: bool = False
+
+    def axes_of(self, arm: Arm) -> dict[str, list[Any]]:
+        return {key: value for key, value in (self.shared | arm.settings).items() if _is_axis(key, value)}
+
+    def grid(self, arm: Arm) -> Iterator[dict[str, Any]]:
+        """Each combination of the values on the arm's axes."""
+        axes = self.axes_of(arm)
+        return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+
+
+def read_sweep(
+    reference: str, flags: Sequence[str] = (), seeds: Sequence[int] | None = None, plugins: Sequence[str] = ()
+) -> SweepFile:
+    """A file or a packaged sweep. `fit`'s flags replace what it sets for all arms, and `seeds` its seeds."""
+    content = read_config(reference)
+    _require_known(content, KEYS, reference)
+    arms, baseline = content.get("arms"), content.get("baseline")
+    require(
+        isinstance(arms, dict) and arms, f"{reference} needs `arms`: a name and its settings on each line."
+    )
+    assert isinstance(arms, dict)
+    names = [str(name) for name in arms]
+    require(
+        str(baseline) in names,
+        f"{reference}: `baseline` must name one of the arms ({', '.join(names)}), "
+        f"and is {baseline or 'missing'}.",
+    )
+    require(isinstance(content.get("diversity", False), bool), f"{reference}: `diversity` is true or false.")
+    shared = _settings(content.get("set"), f"{reference}, set")
+    shared |= _settings(_flag_values(flags), "the command line")
+    if plugins:
+        shared["plugin"] = [*as_list(shared.get("plugin")), *plugins]
+    common = _seeds(content.get("seeds", [0]) if seeds is None else list(seeds), reference)
+    sweep = SweepFile(
+        [str(name) for name in as_list(content.get("base"))],
+        shared,
+        [_arm(str(name), settings, common, reference) for name, settings in arms.items()],
+        str(baseline),
+        _match(content.get("match"), reference),
+        content.get("diversity", False),
+    )
+    runs = sum(len(arm.seeds) * math.prod(map(len, sweep.axes_of(arm).values())) for arm in sweep.arms)
+    require(
+        runs <= MAX_RUNS, f"{reference} spans {runs:,} runs, and a sweep may have {MAX_RUNS:,}. Split it."
+    )
+    return sweep
+
+
+def _arm(name: str, given: Any, seeds: list[int], reference: str) -> Arm:
+    origin = f"{reference}, arm {name}"
+    require(
+        re.fullmatch(r"\w[\w.+-]{0,39}", name),
+        f"{reference}: an arm's name has up to 40 letters, digits and . + - _, unlike {name!r}.",
+    )
+    settings = _settings(given, origin)
+    own = settings.pop("seeds", None)
+    return Arm(name, settings, seeds if own is None else _seeds(own, origin))
+
+
+def _settings(given: Any, origin: str) -> dict[str, Any]:
+    require(isinstance(given, dict | None), f"{origin} must hold `key: value` pairs.")
+    settings = {one.key: one.value for one in assignments_of(given or {}, origin)}
+    for key, value in settings.items():
+        require(
+            key not in RESERVED, f"{origin}: the sweep sets {key} itself. Use `seeds`, `base` or --run_dir."
+        )
+        if key.startswith("shape."):
+            _require_known([key], SHAPE_AXES, origin)
+            settings[key] = values = value if isinstance(value, list) else [value]
+            require(
+                all(type(one) in (int, float) and 0 < one < 1e6 for one in values),
+                f"{origin}: {key} takes positive numbers.",
+            )
+        if _is_axis(key, values := settings[key]):
+            distinct = len(set(map(repr, values))) == len(values)
+            require(values and distinct, f"{origin}: the list for {key} is empty or repeats a value.")
+    return settings
+
+
+def _is_axis(key: str, value: Any) -> bool:
+    return isinstance(value, list) and (key not in LISTS or any(isinstance(one, list) for one in value))
+
+
+def _flag_values(flags: Sequence[str]) -> dict[str, Any]:
+    values = {}
+    for one in read_assignments(flags):
+        require(one.value is not None, f"--{one.key} needs a value.")
+        values[one.key] = parse_yaml(one.value, f"--{one.key}") if isinstance(one.value, str) else one.value
+    return values
+
+
+def _seeds(given: Any, origin: str) -> list[int]:
+    valid = isinstance(given, list) and all(type(seed) is int and 0 <= seed < 2**32 for seed in given)
+    require(
+        valid and given and len(set(given)) == len(given),
+        f"{origin}: `seeds` is a list of different whole numbers, such as [0, 1, 2].",
+    )
+    return list(given)
+
+
+def _match(given: Any, reference: str) -> Match | None:
+    if given is None:
+        return None
+    require(
+        isinstance(given, dict), f"{reference}: write `match: {{params: non_embedding, vary: ffn_width}}`."
+    )
+    _require_known(given, ("params", "vary"), f"{reference}, match")
+    match = Match(**{key: str(value) for key, value in given.items()})
+    require(match.params in MEASURES, f"{reference}: match.params is one of {', '.join(MEASURES)}.")
+    require(match.vary in ("ffn_width", "width"), f"{reference}: match.vary is ffn_width or width.")
+    return match
+
+
+def _require_known(keys: Iterable[Any] | Mapping[Any, Any], known: Sequence[str], origin: str) -> None:
+    for key in keys:
+        hint = suggestion(str(key), known) or f" It takes: {', '.join(known)}."
+        require(key in known, f"Unknown key {key} in {origin}.{hint}")

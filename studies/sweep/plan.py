@@ -1,0 +1,217 @@
+"""Expands a sweep file into runs, and validates each before any starts."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from attention import ConfigError, PluginError, require
+from datamodules import DataError
+from datamodules.cache import digest
+from lightning_modules.experiment import Experiment
+from lightning_modules.experiment.runs import rehearse
+from lightning_modules.files import write_text
+from lightning_modules.settings import flatten
+from studies.sweep.file import Arm, SweepFile
+from studies.sweep.sizing import SHAPE_AXES, Match, Sizer
+
+FORMAT = 1
+PLAN_FILE = "plan.json"
+# These leave a run's result as it is. A plugin counts by its code, and text by its tokens.
+INCIDENTAL = (
+    *("wandb", "wandb_project", "checkpoint_every", "sharded_checkpoints", "plugin"),
+    *("data.source", "data.validation", "data.train", "data.cache_dir", "data.num_workers"),
+    "trainer.enable_progress_bar",
+)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One arm at one place on its axes.
+
+    Attributes:
+        settings: All of `fit`'s, but the seed and the folder.
+        sizes: `describe`'s counts, and the shape.
+        tokens: Positions that one run trains on.
+        runs: Each seed's folder, inside the sweep's.
+        reference: The index of the baseline's point that this one is compared with.
+    """
+
+    arm: str
+    axes: dict[str, Any]
+    settings: dict[str, Any]
+    sizes: dict[str, int]
+    tokens: int
+    runs: dict[int, str] = field(default_factory=dict)
+    reference: int = 0
+
+    @property
+    def attention(self) -> str:
+        return str(self.settings["model"]["attention"]["name"])
+
+    @property
+    def label(self) -> str:
+        return self.label_without(None)
+
+    def label_without(self, axis: str | None) -> str:
+        """The name of the line that runs along this axis."""
+        return " ".join(
+            [
+                self.arm,
+                *(f"{axis_name(key)}={spelled(value)}" for key, value in self.axes.items() if key != axis),
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a sweep's folder is to hold. Runs of its earlier plans stay there, and are not reported."""
+
+    points: list[Point]
+    baseline: str
+    match: Match | None
+    diversity: bool
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / PLAN_FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Plan":
+        path = folder / PLAN_FILE
+        require(path.is_file(), f"{folder} is not a sweep's folder: it has no {PLAN_FILE}.")
+        try:
+            stored = json.loads(path.read_bytes())
+            require(stored["format"] <= FORMAT, f"{path} is from a newer attnlab. Upgrade attnlab.")
+            points = [
+                Point(**point | {"runs": {int(seed): run for seed, run in point["runs"].items()}})
+                for point in stored["points"]
+            ]
+            return cls(
+                points, stored["baseline"], stored["match"] and Match(**stored["match"]), stored["diversity"]
+            )
+        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+            raise ConfigError(f"{path} is damaged. Run the sweep's command again to rewrite it.") from error
+
+
+def axis_name(key: str) -> str:
+    return key.removesuffix(".name").removeprefix("model.").removeprefix("attention.").removeprefix("shape.")
+
+
+def spelled(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}:{spelled(inner)}" for key, inner in value.items())
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def make_plan(sweep: SweepFile, folder: Path | None) -> Plan:
+    """The plan for this folder. Without one, no text is read and the runs' names are not final."""
+    prepare = folder is not None
+    cells = [_Cell(sweep, arm, axes) for arm in sweep.arms for axes in sweep.grid(arm)]
+    defaults = flatten(Experiment().settings)
+    points: list[Point] = []
+    existing = (
+        re.fullmatch(r"(.+)-seed\d+-(\w+)", run.name) for run in (folder.glob("runs/*") if folder else ())
+    )
+    names = {found[2]: found[1] for found in existing if found}
+    for cell in cells:
+        reference = cell.reference_among(cells)
+        with cell.named():
+            experiment = cell.sized(cells[reference])
+            rehearse(experiment, prepare)
+            point = _point(cell, experiment)
+            identity = _identity(experiment, defaults, prepare)
+        # Points that are the same experiment share their runs, whatever they are called.
+        name = names.setdefault(identity, re.sub(r"[^\w.=+-]+", "-", point.label)[:80])
+        runs = {seed: f"runs/{name}-seed{seed}-{identity}" for seed in cell.arm.seeds}
+        points.append(replace(point, runs=runs, reference=reference))
+    return Plan(points, sweep.baseline, sweep.match, sweep.diversity)
+
+
+class _Cell:
+    """A point before its shape is solved."""
+
+    def __init__(self, sweep: SweepFile, arm: Arm, axes: dict[str, Any]) -> None:
+        self.sweep, self.arm, self.axes = sweep, arm, axes
+        moves = [(key, value) for key, value in axes.items() if key in SHAPE_AXES]
+        with self.named():
+            require(len(moves) < 2, "One shape axis moves at a time. Give each an arm of its own.")
+            self.move = moves[0] if moves else None
+            self.experiment = self._experiment({})
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        try:
+            yield
+        except PluginError:
+            raise
+        except (ConfigError, DataError) as error:
+            place = "".join(f", {key}={spelled(value)}" for key, value in self.axes.items())
+            raise ConfigError(f"Arm {self.arm.name}{place}: {error}") from error
+
+    def reference_among(self, cells: list["_Cell"]) -> int:
+        """The baseline's point that agrees on most axes. Along its own axes, the baseline has its first."""
+        own = self.arm.settings if self.arm.name == self.sweep.baseline else {}
+        shared = [(key, value) for key, value in self.axes.items() if key not in own]
+        candidates = [index for index, cell in enumerate(cells) if cell.arm.name == self.sweep.baseline]
+        return max(candidates, key=lambda index: sum(pair in cells[index].axes.items() for pair in shared))
+
+    def sized(self, reference: "_Cell") -> Experiment:
+        match = self.sweep.match
+        if not match and not self.move:
+            return self.experiment
+        sizer = self._sizer()
+        owner = reference._sizer() if match else sizer
+        target = owner.size(owner.architecture.shape)
+        shape = (
+            sizer.moved(*self.move, target) if self.move else sizer.matched(target, (match or Match()).vary)
+        )
+        before = asdict(sizer.architecture.shape)
+        changes = {key: value for key, value in asdict(shape).items() if value != before[key]}
+        return self._experiment({"model.shape": changes}) if changes else self.experiment
+
+    def _sizer(self) -> Sizer:
+        model = self.experiment.model
+        return Sizer(model.architecture, model.data.context, (self.sweep.match or Match()).params)
+
+    def _experiment(self, solved: dict[str, Any]) -> Experiment:
+        shared = {key: value for key, value in self.sweep.shared.items() if key not in self.arm.settings}
+        layers = [
+            {key: self.axes.get(key, value)}
+            for key, value in (*shared.items(), *self.arm.settings.items())
+            if key not in SHAPE_AXES
+        ]
+        # One device unless more are asked for: the others are there for other runs.
+        configs = ["--trainer.devices=1", *(f"--config={name}" for name in self.sweep.base)]
+        return Experiment(configs, overrides=[*layers, solved])
+
+
+def _point(cell: _Cell, experiment: Experiment) -> Point:
+    model, shape = experiment.model, experiment.model.architecture.shape
+    sizes = {"layers": shape.layers, "width": shape.width, "heads": shape.heads, "head_dim": shape.head_size}
+    sizes |= {
+        "ffn_width": shape.ffn_size,
+        "vocab_size": model.architecture.vocab_size,
+        **asdict(model.description),
+    }
+    tokens = experiment.settings["trainer"]["max_steps"] * model.data.batch_size * model.data.context
+    return Point(cell.arm.name, cell.axes, experiment.settings, sizes, tokens)
+
+
+def _identity(experiment: Experiment, defaults: Mapping[str, Any], prepared: bool) -> str:
+    """Defaults are left out, so that a later release's new settings do not orphan finished runs."""
+    model = experiment.model
+    settings = {
+        key: value
+        for key, value in flatten(experiment.settings).items()
+        if value != defaults.get(key) and not (prepared and key in INCIDENTAL)
+    }
+    shape = model.architecture.shape
+    settings |= {"model.shape.head_dim": shape.head_size, "model.shape.ffn_width": shape.ffn_size}
+    if model.architecture.layer_groups.size < 2:
+        settings = {key: value for key, value in settings.items() if not key.startswith("model.layer_groups")}
+    return digest([settings, model.origin and model.origin.digest, prepared and model.data.fingerprint()])[
+        :10
+    ]

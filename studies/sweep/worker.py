@@ -1,0 +1,84 @@
+"""Carries out one run of a sweep, here or as `python -m studies.sweep.worker FILE`."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_modules.errors import DivergedError, InterruptedRun
+from lightning_modules.experiment import Experiment, fit
+from lightning_modules.experiment.runs import quieten_lightning
+from lightning_modules.files import write_text
+
+FAILURE = "failure.json"
+FINISHED, DIVERGED, FAILED, STARTED, WAITING = "finished", "diverged", "failed", "unfinished", "waiting"
+
+
+def status_of(folder: Path) -> tuple[str, str]:
+    """A run's state, and why it failed if it did."""
+    if (folder / "summary.json").exists():
+        return FINISHED, ""
+    if (folder / FAILURE).exists():
+        failure = json.loads((folder / FAILURE).read_bytes())
+        return failure["status"], failure["message"]
+    return STARTED if (folder / "config.yaml").exists() else WAITING, ""
+
+
+def record_failure(folder: Path, status: str, message: str) -> None:
+    write_text(folder / FAILURE, json.dumps({"status": status, "message": message}) + "\n")
+
+
+@dataclass(frozen=True)
+class Run:
+    """All of a `fit`'s settings. Calling it trains, and leaves a failure in the run's folder."""
+
+    settings: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings["run_dir"])
+
+    @property
+    def devices(self) -> int | None:
+        """On each node. None for all that are there."""
+        devices = self.settings["trainer"]["devices"]
+        return len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else None
+
+    def __call__(self) -> None:
+        quieten_lightning()
+        try:
+            fit(Experiment(overrides=self.settings))
+        except InterruptedRun:
+            raise
+        except Exception as error:  # Whatever ended this run must not end the others.
+            diverged = isinstance(error, DivergedError)
+            print(error if diverged else traceback.format_exc(), file=sys.stderr)
+            if int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", 0))):
+                raise  # The launcher then ends the ranks that would wait for this one.
+            message = str(error) if diverged else f"{type(error).__name__}: {error}"
+            record_failure(self.folder, DIVERGED if diverged else FAILED, message[:2000])
+
+    def checkpoint(self) -> Any:
+        """submitit calls this at a time limit or a preemption. The same run then resumes."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def _stop_with_the_sweep() -> None:
+    """The sweep holds the other end of stdin, which closes however it ends."""
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    try:
+        Run(json.loads(Path(sys.argv[1]).read_bytes()))()
+    except InterruptedRun as stop:
+        sys.exit(stop.status)

@@ -1,0 +1,253 @@
+import csv
+import json
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+from scipy import stats
+
+from lightning_modules.experiment.config_files import packaged_configs
+from lightning_modules.experiment.run_folder import RunFolder
+from studies.sweep import make_plan, read_sweep
+from tests.processes import Job
+from tests.runs import ROOT, summary
+from tests.wandb_files import offline_runs
+
+TWO_ARMS = {"mha": {"model.attention": "mha"}, "mqa": {"model.attention": "mqa"}}
+
+
+def written(arms=TWO_ARMS, **content):
+    Path("sweep.yaml").write_text(
+        yaml.safe_dump({"baseline": next(iter(arms)), "arms": arms} | content, sort_keys=False)
+    )
+    return ["sweep", "--config=sweep.yaml", "--run_dir=out"]
+
+
+def results(folder="out", without=("tokens_per_second",)):
+    with Path(folder, "results.csv").open() as file:
+        return [
+            {key: value for key, value in row.items() if key not in without} for row in csv.DictReader(file)
+        ]
+
+
+def finished(folder="out"):
+    return {path.parent.name: path.stat().st_mtime_ns for path in Path(folder).glob("runs/*/summary.json")}
+
+
+def planned(*arguments, **content):
+    written(*arguments, **content)
+    return make_plan(read_sweep("sweep.yaml"), None).points
+
+
+def test_a_sweep_is_its_fits_with_scipys_paired_intervals(lightning, tiny):
+    arms = TWO_ARMS | {"lrkv": {"model.attention": "lrkv", "model.attention.rank": [2, 4], "seeds": [1]}}
+    output = lightning(*written(arms, seeds=[0, 1, 2]), *tiny).out
+    rows, points = results(), summary("out")["points"]
+    assert [(row["arm"], row["seed"], row["model.attention.rank"]) for row in rows[-3:]] == [
+        ("mqa", "2", ""),
+        ("lrkv", "1", "2"),
+        ("lrkv", "1", "4"),
+    ]
+    lightning(
+        "fit",
+        *tiny,
+        "--model.attention=lrkv",
+        "--model.attention.rank=4",
+        "--seed_everything=1",
+        "--run_dir=alone",
+    )
+    assert float(rows[-1]["val_loss"]) == summary("alone")["val_loss"]
+    mha, mqa = ([float(row["val_loss"]) for row in rows if row["arm"] == arm] for arm in TWO_ARMS)
+    low, high = stats.ttest_rel(mqa, mha).confidence_interval()
+    assert points[1]["delta_ci95"] == pytest.approx([low, high])
+    assert (points[1]["n"], points[1]["val_loss_mean"]) == (3, pytest.approx(sum(mqa) / 3))
+    assert ("no difference found" in output) == (low < 0 < high)
+    assert points[3]["delta_mean"] == pytest.approx(summary("alone")["val_loss"] - mha[1])
+    assert (points[3]["model.attention.rank"], points[3]["delta_ci95"]) == (4, None)
+    for name in ("loss_curves", "quality_against_cache", "axes"):
+        assert all(Path(f"out/{name}.{kind}").stat().st_size for kind in ("png", "pdf", "csv"))
+
+
+def test_only_what_is_new_or_changed_runs(lightning, tiny):
+    Path("text.txt").write_text(Path(tiny[0].partition("=")[2]).read_text())
+    flags = [*tiny, "--data.source=text.txt", "--trainer.max_steps=2"]
+
+    def new_runs(*arguments):
+        before = finished()
+        lightning(*arguments)
+        assert before.items() <= finished().items()
+        return len(finished()) - len(before)
+
+    one = {"mha": {}}
+    assert new_runs(*written(one), *flags) == 1
+    assert new_runs(*written({"renamed": {}}), *flags, "--checkpoint_every=1") == 0
+    assert new_runs(*written(TWO_ARMS), *flags) == 1
+    assert new_runs(*written(one), *flags, "--seeds", "0", "1") == 1
+    old = results()[0]["val_loss"]
+    assert new_runs(*written(one), *flags, "--model.optimizer.lr=0.001") == 1
+    assert [row["val_loss"] != old for row in results()] == [True]
+    Path("text.txt").write_text("Another story.\n" + Path("text.txt").read_text())
+    assert new_runs(*written(one), *flags) == 1
+
+
+@pytest.mark.slow
+def test_killed_midway_it_ends_with_the_same_results(lightning, tiny):
+    flags = [*written(seeds=[0, 1]), *tiny, "--trainer.max_steps=30", "--checkpoint_every=2"]
+    Job(*flags, "--run_dir=unbroken").finish()
+    job = Job(*flags)
+    job.until(lambda: len(list(Path("out").glob("runs/*/checkpoints/last.ckpt"))) == 3).kill()
+    assert (job.ranks[0].exitcode, len(finished())) == (-signal.SIGKILL, 2)
+    assert "(of 4 runs, 2 not finished)" in lightning("report", "out").out
+    assert [row["status"] for row in results()] == ["finished", "unfinished", "finished", "waiting"]
+    assert "Resuming at step" in Job(*flags).finish()
+    assert results() == results("unbroken")
+
+
+def test_a_diverged_or_failed_run_is_reported_and_the_rest_go_on(lightning, tiny):
+    Path("broken.py").write_text(
+        "from attention import register\nfrom attention.variants.gqa import MultiHeadAttention\n"
+        "@register('broken')\nclass Broken(MultiHeadAttention):\n    def output(self, heads, x):\n"
+        "        assert not x.requires_grad, '<script>=1+1'\n        return super().output(heads, x)\n"
+    )
+    arms = {"broken": {"model.attention": "broken"}, "wild": {"model.optimizer.lr": 1e30}, "mha": {}}
+    flags = [*written(arms, baseline="mha"), *tiny, "--plugin=broken.py"]
+    assert "1 diverged, 1 failed" in lightning(*flags, status=1).out
+    assert [(row["status"], bool(row["val_loss"])) for row in results()] == [
+        ("failed", False),
+        ("diverged", False),
+        ("finished", True),
+    ]
+    page = Path("out/report.html").read_text()
+    assert "&lt;script&gt;=1+1" in page
+    assert "<script>" not in page
+    assert "3 runs, of which 1 are still to do" in lightning(*flags, status=1).err
+
+
+def test_losses_over_different_tokens_are_compared_in_bits_per_byte(lightning, tiny):
+    output = lightning(*written({"small": {}, "large": {"data.vocab_size": 320}}), *tiny).out
+    small, large = summary("out")["points"]
+    assert large["delta_mean"] is None
+    assert large["delta_bpb_mean"] == pytest.approx(large["val_bpb_mean"] - small["val_bpb_mean"])
+    assert " bits " in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "way", [["--jobs=2"], ["--slurm=local"], ["--trainer.devices=2"]], ids=lambda way: way[0]
+)
+def test_other_processes_give_the_same_results(lightning, tiny, way):
+    Path("attention.py").write_text("raise SystemExit('the user has a file of this name')")
+    arms = {"latent": {"model.attention": "latent"}} | ({} if "devices" in way[0] else {"mha": {}})
+    flags = [*written(arms), *tiny, f"--plugin={ROOT / 'examples/latent.py'}"]
+    lightning(*flags, "--run_dir=here")
+    lightning(*flags, *way)
+    assert [float(row["val_loss"]) for row in results()] == pytest.approx(
+        [float(row["val_loss"]) for row in results("here")], abs=1e-4
+    )
+    assert results()[0]["world_size"] == ("2" if "devices" in way[0] else "1")
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_leaves_no_run_behind(lightning, tiny):
+    job = Job(*written({"mha": {}}), *tiny, "--trainer.max_steps=1000000", "--jobs=2")
+    job.until(lambda: list(Path("out").glob("runs/*/metrics.csv"))).kill()
+    (run,) = map(RunFolder, Path("out/runs").iterdir())
+    for _ in range(600):
+        if "Stopping after this step" in (run.path / "log.txt").read_text() and run.checkpoint.exists():
+            break
+        time.sleep(0.1)
+    assert run.checkpoint.exists()
+
+
+@pytest.mark.slow
+def test_a_two_by_three_sweep_makes_six_wandb_runs_in_one_group(lightning, tiny):
+    lightning(*written(seeds=[0, 1, 2]), *tiny, "--trainer.max_steps=1", "--wandb=true")
+    runs = offline_runs("out")
+    assert len({run.id for run in runs}) == len(runs) == 6
+    assert {run.group for run in runs} == {"out"}
+    assert [sum("train_loss" in row for row in run.history) for run in runs] == [1] * 6
+
+
+@pytest.mark.parametrize("vary", ["ffn_width", "width"])
+@pytest.mark.parametrize(
+    ("params", "key"),
+    [("non_embedding", "params_non_embedding"), ("total", "params_total"), ("flops", "flops_per_token")],
+)
+def test_matched_arms_agree_within_one_percent(lightning, params, key, vary):
+    arms = TWO_ARMS | {"eg_mla": {"model.attention": "eg_mla", "model.attention.gate_dim": 8}}
+    points = planned(arms, match={"params": params, "vary": vary}, set={"model.shape.layers": 2})
+    sizes = [point.sizes[key] for point in points]
+    assert max(sizes) / min(sizes) <= 1.01
+    assert (points[1].sizes["width"] == 128) == (vary == "ffn_width")
+    Path("solved.yaml").write_text(json.dumps(points[2].settings))
+    assert json.loads(lightning("describe", "--config=solved.yaml", "--json").out)[key] == sizes[2]
+
+
+def test_shape_axes_hold_the_size(lightning):
+    arms = {"base": {}, "f": {"shape.ffn_ratio": [1, 10]}, "a": {"shape.aspect_ratio": [12, 250]}}
+    base, *points = (point.sizes for point in planned(arms | {"h": {"shape.head_dim": [8, 64]}}))
+    for sizes in points:
+        inner = sizes["heads"] * sizes["head_dim"]
+        counted = sizes["layers"] * sizes["width"] * (4 * inner + 3 * sizes["ffn_width"] + 2) + sizes["width"]
+        assert counted == pytest.approx(base["params_non_embedding"], rel=0.01)
+    assert [one["ffn_width"] / one["width"] for one in points[:2]] == pytest.approx([1, 10], rel=0.05)
+    assert [one["width"] / one["layers"] for one in points[2:4]] == pytest.approx([12, 250], rel=0.1)
+    assert [(one["heads"], one["width"]) for one in points[4:]] == [(16, 128), (2, 128)]
+
+
+def test_a_shared_axis_pairs_each_point_with_the_baseline_at_its_own_value(lightning):
+    points = planned(set={"model.shape.layers": [1, 2]}, match={})
+    assert [(point.label, point.reference) for point in points] == [
+        ("mha layers=1", 0),
+        ("mha layers=2", 1),
+        ("mqa layers=1", 0),
+        ("mqa layers=2", 1),
+    ]
+    assert points[3].sizes["params_non_embedding"] == pytest.approx(
+        points[1].sizes["params_non_embedding"], rel=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"seed": [0]}, "Did you mean seeds?"),
+        ({"baseline": "mla"}, "`baseline` must name one of the arms (mha, mqa)"),
+        ({"baseline": None}, "is missing"),
+        ({"seeds": [0, 0]}, "different whole numbers"),
+        ({"match": {"params": "size"}}, "match.params is one of"),
+        ({"match": {"param": "total"}}, "Did you mean params?"),
+        ({"set": {"trainer.max_step": 3}}, "Did you mean trainer.max_steps?"),
+        ({"set": {"seed_everything": 3}}, "Use `seeds`"),
+        ({"set": {"shape.ffn_ration": [1]}}, "Did you mean shape.ffn_ratio?"),
+        ({"set": {"data.token_limit": list(range(1, 200)), "data.seed": list(range(200))}}, "may have 2,000"),
+        ({"arms": TWO_ARMS | {"../x": {}}}, "an arm's name"),
+        ({"arms": TWO_ARMS | {"x": {"model.attention.rank": 2}}}, "Arm x: The attention mha has no argument"),
+        ({"arms": TWO_ARMS | {"x": {"model.shape.heads": [2, 5]}}}, "Arm x, model.shape.heads=5"),
+        ({"arms": TWO_ARMS | {"x": {"trainer.accumulate_grad_batches": 3}}}, "multiple of 3"),
+        ({"arms": TWO_ARMS | {"x": {"trainer.strategy": "dpp"}}}, "invalid strategy"),
+        ({"arms": TWO_ARMS | {"x": {"model.kernel": "xformers"}}}, "xformers kernel cannot run"),
+        ({"arms": TWO_ARMS | {"x": {"data.source": "gone.txt"}}}, "gone.txt"),
+        (
+            {
+                "arms": TWO_ARMS | {"x": {"model.attention": {"name": "eg_mla", "gate_dim": 512}}},
+                "match": {"params": "total"},
+            },
+            "No ffn_width comes within 1%",
+        ),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_mistake_exits_2_before_any_training(lightning, tiny, content, cause):
+    content = {"baseline": "mha"} | content
+    assert cause in lightning(*written(**content), *tiny[:-5], status=2).err
+    assert not Path("out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in packaged_configs() if name.startswith("sweeps/")])
+def test_a_dry_run_validates_each_packaged_sweep(lightning, name):
+    assert "FLOPs in all" in lightning("sweep", f"--config={name}", "--dry_run").out
+    assert not list(Path().iterdir())

@@ -1,0 +1,88 @@
+"""What has been released keeps working: names, flags, and stored runs.
+
+After adding a command, a flag or a public name, record it: `python -m tests.test_compatibility`.
+"""
+
+import contextlib
+import inspect
+import io
+import json
+import re
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from cli.main import COMMANDS, main
+from lightning_modules import load_model
+from tests.runs import metrics, stories, summary
+
+FIXTURES = Path(__file__).with_name("fixtures")
+CONTRACT = FIXTURES / "contract.json"
+PACKAGES = (
+    "attention",
+    "datamodules",
+    "decoder",
+    "lightning_modules",
+    "lightning_modules.experiment",
+    "studies",
+    "studies.diversity",
+    "studies.report",
+    "studies.sweep",
+)
+
+
+def flags(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
+        main([*arguments, "--help"])
+    found = re.findall(r"^  (?:-\w(?: \S+)?, )?(--[\w.]+)", output.getvalue(), re.MULTILINE)
+    # The Trainer's are Lightning's to keep.
+    return sorted({flag for flag in found if not flag.startswith("--trainer")})
+
+
+def parameters(value):
+    if inspect.isfunction(value) or (inspect.isclass(value) and inspect.isfunction(value.__init__)):
+        return list(inspect.signature(value).parameters)
+    return []
+
+
+def contract():
+    from attention import available
+    from lightning_modules.experiment.config_files import packaged_configs
+
+    commands = {name: flags(name, *["--config=qa/nq"] * (name in ("test", "predict"))) for name in COMMANDS}
+    for name in available():
+        chosen = flags("fit", f"--model.attention={name}")
+        commands[f"fit {name}"] = [flag for flag in chosen if flag.startswith("--model.attention.")]
+    modules = [import_module(name) for name in PACKAGES]
+    imports = {f"{m.__name__}.{name}": parameters(getattr(m, name)) for m in modules for name in m.__all__}
+    return {**commands, **imports, "configs": list(packaged_configs())}
+
+
+def test_commands_flags_and_public_imports_are_frozen():
+    frozen = {name: words.split() for name, words in json.loads(CONTRACT.read_text()).items()}
+    current = contract()
+    assert {name: lost for name, had in frozen.items() if (lost := set(had) - set(current[name]))} == {}
+    assert current == frozen, __doc__
+
+
+def test_a_run_of_format_1_loads_and_resumes(lightning):
+    shutil.copytree(FIXTURES / "format_1", "run")
+    expected = json.loads(Path("run/expected.json").read_text())
+    decoder, tokenizer = load_model("run")
+    logits = decoder(torch.tensor([tokenizer.encode("the cat saw")]))[0, -1, :8]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
+
+    Path("train.txt").write_text(stories(40, seed=0))
+    Path("valid.txt").write_text(stories(4, seed=1))
+    assert "Resuming at step 4" in lightning("fit", "--config=run/config.yaml").err
+    assert [row["step"] for row in metrics("run")] == list(range(1, 9))
+    assert summary("run")["val_loss"] == pytest.approx(expected["val_loss_of_the_unbroken_run"], abs=1e-3)
+
+
+if __name__ == "__main__":
+    CONTRACT.write_text(
+        json.dumps({name: " ".join(words) for name, words in contract().items()}, indent=1) + "\n"
+    )
