@@ -20,6 +20,7 @@ COMMANDS = {
     "sweep": ("sweep", "Train arms over axes and seeds, at matched sizes"),
     "report": ("sweep", "Compare the runs of a sweep"),
     "diversity": ("diversity", "Measure how much a model's heads differ"),
+    "pathways": ("pathways", "Find where a model's sense of being right comes from"),
     "dashboard": ("dashboard", "Build the W&B workspace that compares attentions"),
     "list": ("inspection", "Show the attentions, the kernels usable here and the packaged configs"),
 }

@@ -105,6 +105,10 @@ class Tokenizer:
         """Adds no special token, but reads those that the text spells out, as a chat template does."""
         return list(self.backend.encode(text, add_special_tokens=False).ids)
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """The characters that each token of `encode` stands for."""
+        return list(self.backend.encode(text, add_special_tokens=False).offsets)
+
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are spelled out. Ids that only pad the embedding give nothing."""
         return str(self.backend.decode(list(ids), skip_special_tokens=False))

@@ -3,6 +3,21 @@
 from decoder.architecture import Architecture, LayerGroups, Shape
 from decoder.description import Description, describe
 from decoder.generation import Sampling
+from decoder.inspection import Edges, ablate_heads, knock_out, record, scale_edges, watch_logits
 from decoder.network import Decoder
 
-__all__ = ["Architecture", "Decoder", "Description", "LayerGroups", "Sampling", "Shape", "describe"]
+__all__ = [
+    "Architecture",
+    "Decoder",
+    "Description",
+    "Edges",
+    "LayerGroups",
+    "Sampling",
+    "Shape",
+    "ablate_heads",
+    "describe",
+    "knock_out",
+    "record",
+    "scale_edges",
+    "watch_logits",
+]

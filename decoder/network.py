@@ -65,7 +65,13 @@ class Decoder(nn.Module):
         hidden = self.hidden(ids, positions)
         return summed_cross_entropy(hidden.flatten(0, 1), self.head_weight, targets.flatten())
 
-    def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+    def hidden(
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+        depth: int | None = None,
+    ) -> Tensor:
         """The normalised final states, `[B, T, width]`.
 
         Args:
@@ -73,10 +79,11 @@ class Decoder(nn.Module):
             positions: `[B, T]`, on any device. A 0 opens a document, which sees nothing before it.
                 By default each row is one document, or continues the one in the cache.
             cache: Holds the earlier tokens, and takes in these.
+            depth: Stop after this many blocks.
         """
         x = self.embedding(ids)
         memory: Memory | None = None
-        for block, context in zip(self.blocks, self._contexts(ids, positions, cache), strict=True):
+        for block, context in zip(self.blocks, self._contexts(ids, positions, cache)[:depth], strict=False):
             if block.attention.spec.owns_memory:
                 memory = None
             if self.activation_checkpointing and torch.is_grad_enabled():

@@ -16,12 +16,14 @@ PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 
-def new_figure(panels: int = 1, size: tuple[float, float] = (5.2, 3.6)) -> tuple["Figure", list["Axes"]]:
-    """A row of panels of this size in inches. It needs no display, and pyplot never sees it."""
+def new_figure(
+    panels: int = 1, size: tuple[float, float] = (5.2, 3.6), rows: int = 1
+) -> tuple["Figure", list["Axes"]]:
+    """Rows of panels of this size in inches. It needs no display, and pyplot never sees it."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(size[0] * panels, size[1]), layout="constrained")
-    row = list(figure.subplots(1, panels, squeeze=False)[0])
+    figure = Figure(figsize=(size[0] * panels, size[1] * rows), layout="constrained")
+    row = list(figure.subplots(rows, panels, squeeze=False).flat)
     for axes in row:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25, linewidth=0.6)

@@ -131,6 +131,14 @@ class WandbLog(Logger):
                 table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
                 self._started().log({name: table})
 
+    @rank_zero_only
+    def log_images(self, paths: Sequence[Path]) -> None:
+        if paths and not self.failed:
+            with self._survive():
+                import wandb
+
+                self._started().log({path.stem: wandb.Image(str(path)) for path in paths})
+
     def finish(self, succeeded: bool) -> None:
         """Close the run, so that the next one in this process is its own."""
         if self._run is not None:

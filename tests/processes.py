@@ -39,9 +39,9 @@ def _main(arguments, environment, folder, log, before):
 class Job:
     """One command on some ranks, which meet over loopback. Each first calls `before`."""
 
-    def __init__(self, *arguments, ranks=1, before=None):
+    def __init__(self, *arguments, ranks=1, before=None, devices_flag="--trainer.devices"):
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        arguments = [*map(str, arguments), *([f"--trainer.devices={ranks}"] if ranks > 1 else [])]
+        arguments = [*map(str, arguments), *([f"{devices_flag}={ranks}"] if ranks > 1 else [])]
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
         self.ranks = []
         for rank in range(ranks):

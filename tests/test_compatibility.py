@@ -29,6 +29,7 @@ PACKAGES = (
     "lightning_modules.experiment",
     "studies",
     "studies.diversity",
+    "studies.pathways",
     "studies.report",
     "studies.sweep",
 )

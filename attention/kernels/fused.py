@@ -37,7 +37,7 @@ class Fused(Backend):
         size = math.ceil(max(query.shape[-1], value_size) / self.alignment) * self.alignment
         groups = math.lcm(*(part.shape[2] for part in (*keys, *values)))
         if query.shape[1] == 1:
-            if all(part.shape[2:] == (groups, size) for part in (*keys, *values)):
+            if not mask.blocked and all(part.shape[2:] == (groups, size) for part in (*keys, *values)):
                 return self._step(query, keys[0], values[0], mask, scale)
             # Reshaping would copy the whole cache for one token, whose weights are small anyway.
             return Eager()(query, keys, values, mask, scale)

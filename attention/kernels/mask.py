@@ -1,5 +1,6 @@
 """Which keys a query may see, as data that each backend translates."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -19,19 +20,21 @@ class Mask:
         positions: `[B, T]`, of the queries. None if each row is one document.
         window: The most keys that a query sees, itself included.
         host_positions: The same on the CPU, to find the boundaries without waiting for the device.
+        blocked: Knockouts. Each takes the queries and their head count, and gives `[B, 1 or H, T, S]` bool.
     """
 
     positions: Tensor | None = None
     window: int | None = None
     host_positions: Tensor | None = None
+    blocked: tuple[Callable[[Tensor, int], Tensor], ...] = ()
     memo: Memo = field(default_factory=dict, init=False, repr=False)
 
     def is_plain(self, keys: int) -> bool:
         """Whether causality is the only limit."""
-        return self.positions is None and (self.window is None or self.window >= keys)
+        return self.positions is None and not self.blocked and (self.window is None or self.window >= keys)
 
     def bias(self, query: Tensor, keys: int) -> Tensor:
-        """The dense form, `[B or 1, 1, T, S]` in the query's type: 0 where visible, else -inf."""
+        """The dense form, `[B or 1, 1 or H, T, S]` in the query's type: 0 where visible, else -inf."""
 
         def build() -> Tensor:
             index = torch.arange(keys, device=query.device)
@@ -39,7 +42,10 @@ class Mask:
             hidden = (distance < 0) | (distance >= (self.window or keys))
             if self.positions is not None:
                 hidden = hidden | (distance > self.positions[:, :, None])
-            return query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, None]
+            hidden = hidden[:, None]
+            for edges in self.blocked:
+                hidden = hidden | edges(query, query.shape[2])
+            return query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
         return remember(self.memo, (query.shape[1], keys, query.dtype), build)
 

@@ -39,7 +39,7 @@ class XFormers(Fused):
                 masks.LowerTriangularMask if length == retained else masks.LowerTriangularFromBottomRightMask
             )
             return _attend(query, keys, values, kind(), scale)
-        if length < retained:
+        if length < retained or mask.blocked:
             return cast(Tensor, self.biased(query, keys, values, mask.bias(query, retained), scale))
 
         def documents() -> Any:

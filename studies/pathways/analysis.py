@@ -1,0 +1,268 @@
+"""The study of one model on one set."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas
+from scipy.special import expit
+
+from datamodules.qa.prompts import Prompt
+from datamodules.qa.selection import related_groups
+from studies.pathways import detection, effects
+from studies.pathways.detection import Gated, TooFewSamples
+from studies.pathways.passes import CONFIDENCE
+from studies.pathways.probes import assign_folds, auc
+from studies.pathways.samples import Replay, Sample, patched, with_random_tokens, without_question
+from studies.pathways.settings import EXPERIMENTS
+from studies.pathways.spans import is_right
+from studies.pathways.subject import Subject
+from studies.statistics import mean_interval
+
+
+@dataclass
+class Findings:
+    """What one model gave on one set.
+
+    Attributes:
+        summary: The set's entry in `summary.json`.
+        samples: Its rows of `samples.parquet`.
+        tables: `delta_p`, `probes` and `controls`, as far as they exist.
+    """
+
+    summary: dict[str, Any]
+    samples: pandas.DataFrame
+    tables: dict[str, pandas.DataFrame] = field(default_factory=dict)
+
+
+def analyse(subject: Subject, prompts: Sequence[Prompt]) -> Findings:
+    settings, samples = subject.settings, subject.answers(prompts)
+    findings = Findings(_counts(samples), pandas.DataFrame(map(_row, samples)))
+    usable = [sample for sample in samples if sample.replay]
+    right = np.array([sample.right for sample in usable], dtype=bool)
+    fold = assign_folds(
+        related_groups([sample.example for sample in usable], settings.seed), right, settings.folds
+    )
+    counts = f"{right.sum()} right and {(~right).sum()} wrong answers"
+    if min(right.sum(), (~right).sum()) < settings.min_class:
+        findings.summary["refused"] = f"{counts}, and a probe needs {settings.min_class} of each"
+    elif any(len(set(right[fold == held])) < 2 for held in range(settings.folds)):
+        findings.summary["refused"] = (
+            f"{counts}, of too few subjects to put both kinds in {settings.folds} folds"
+        )
+    else:
+        _Study(subject, findings, usable, right, fold).run()
+    return findings
+
+
+def _counts(samples: Sequence[Sample]) -> dict[str, Any]:
+    left_out = Counter((sample.left_out, sample.right) for sample in samples if sample.left_out)
+    right = [sample for sample in samples if sample.right]
+    return {
+        "examples": len(samples),
+        "accuracy": len(right) / len(samples),
+        "right": len(right),
+        "right_with_gold_in_question": sum(is_right(s.example.question, s.example.answers) for s in right),
+        "left_out": {
+            why: {"right": left_out[why, True], "wrong": left_out[why, False]} for why, _ in left_out
+        },
+        "best_layer": None,
+        "auc": {},
+    }
+
+
+def _row(sample: Sample) -> dict[str, Any]:
+    example, replay = sample.example, sample.replay
+    return {
+        **{"id": example.id, "question": example.question, "golds": list(example.answers)},
+        **{key: example.metadata.get(key) for key in ("relation", "popularity")},
+        **{"answer": sample.answer, "right": sample.right, "left_out": sample.left_out},
+        **{"question_spans": sample.question_spans, "answer_span": sample.answer_span},
+        "exact_question": [example.question[start:end] for start, end in sample.question_spans],
+        "exact_answer": sample.answer_span and sample.answer[slice(*sample.answer_span)],
+        **{key: replay and getattr(replay, key) for key in ("ids", "answer_start", "probed", "exact")},
+    }
+
+
+class _Study:
+    """Has a method for each of `EXPERIMENTS`, which returns its entry in the summary."""
+
+    def __init__(
+        self, subject: Subject, findings: Findings, samples: list[Sample], right: np.ndarray, fold: np.ndarray
+    ) -> None:
+        self.subject, self.settings, self.findings = subject, subject.settings, findings
+        self.samples, self.right = samples, right
+        self.replays = [sample.replay for sample in samples if sample.replay]
+        self.clean = subject.replay("clean", self.replays, scored=True)
+        self.knocked = subject.replay("knockout", self.replays, blocked=True, scored=True)
+        self.probes = subject.probes(self.replays, self.clean["activations"], right, fold)
+        self.before, self.after = (
+            self.probes.logits(one["activations"]) for one in (self.clean, self.knocked)
+        )
+        self.anchored = self.probes.at_best_layer(effects.flips(self.before, self.after))
+        self.detectors = {"probe": self.probes.at_best_layer(self.before)}
+        self.controls: list[pandas.DataFrame] = []
+
+    def run(self) -> None:
+        summary, tables, probes, settings = (
+            self.findings.summary,
+            self.findings.tables,
+            self.probes,
+            self.settings,
+        )
+        tables["delta_p"] = effects.knockout_table(self.before, self.after, settings.min_group, settings.seed)
+        tables["probes"] = (
+            pandas.DataFrame(
+                {"auc": auc(self.before.T, self.right), "validation_auc": probes.validation_auc.mean(axis=1)}
+            )
+            .rename_axis("layer")
+            .reset_index()
+        )
+        summary["best_layer"] = int(probes.validation_auc.mean(axis=1).argmax())
+        summary["layers_by_fold"] = probes.best_layers.tolist()
+        summary["strengths_by_fold"] = [
+            float(probes.strength[layer, held]) for held, layer in enumerate(probes.best_layers)
+        ]
+        summary["knockout"] = self._knockout()
+        for name in filter(settings.wants, EXPERIMENTS):
+            try:
+                summary[name] = getattr(self, name)()
+            except TooFewSamples as refusal:
+                summary[name] = {"refused": str(refusal)}
+        if self.controls:
+            tables["controls"] = pandas.concat(self.controls)
+        self._detection()
+
+    def _knockout(self) -> dict[str, Any]:
+        before, after = (self.probes.at_best_layer(logits) for logits in (self.before, self.after))
+        nats = [-one["confidence"][:, 0].astype(float) for one in (self.clean, self.knocked)]
+        null = effects.null_bands(before, after, np.random.default_rng(self.settings.seed))
+        found = {}
+        for group, members in effects.groups_of(self.anchored).items():
+            found[group] = effects.effect(before, after, members) | null[group]
+            if members.any():
+                interval = mean_interval((nats[1] - nats[0])[members])
+                found[group] |= {
+                    "answer_ppl_clean": float(np.exp(nats[0][members].mean())),
+                    "answer_ppl_knockout": float(np.exp(nats[1][members].mean())),
+                    "answer_ppl_ratio_ci95": interval and np.exp(interval).tolist(),
+                }
+        self._keep(fold=self.probes.fold, layer=self.probes.best_layers[self.probes.fold])
+        self._keep(group=np.where(self.anchored, effects.Q_ANCHORED, effects.A_ANCHORED))
+        self._keep(p_clean=list(expit(self.before)), p_knockout=list(expit(self.after)))
+        self._keep(answer_ppl_clean=np.exp(nats[0]), answer_ppl_knockout=np.exp(nats[1]))
+        return found
+
+    def _detection(self) -> None:
+        summary, kinds = self.findings.summary, [sample.example.metadata for sample in self.samples]
+        self.detectors |= dict(zip(CONFIDENCE, self.clean["confidence"].T, strict=True))
+        relations = np.array([str(kind.get("relation") or kind.get("type")) for kind in kinds])
+        if len(set(relations)) > 1:
+            self.detectors["relation_only"] = detection.relation_only(relations, self.right, self.probes.fold)
+            within = {name: scores for name, scores in self.detectors.items() if name != "relation_only"}
+            summary["auc_within_relations"] = {
+                name: detection.auc_within(relations, scores, self.right) for name, scores in within.items()
+            }
+        summary |= detection.compare_aucs(self.detectors, self.right, self.settings.seed)
+        self._keep(**{f"score_{name}": scores for name, scores in self.detectors.items()})
+
+    def random(self) -> dict[str, Any]:
+        return self._control(
+            "random", [with_random_tokens(one, str(self.settings.seed)) for one in self.replays], blocked=True
+        )
+
+    def patching(self) -> dict[str, Any]:
+        return self._control("patching", patched(self.replays, str(self.settings.seed)))
+
+    def answer_only(self) -> dict[str, Any]:
+        return self._control("answer_only", list(map(without_question, self.replays)))
+
+    def _control(self, name: str, replays: Sequence[Replay | None], blocked: bool = False) -> dict[str, Any]:
+        """Its effect, beside that of the knockout on the same samples."""
+        kept = np.flatnonzero([one is not None for one in replays])
+        if len(kept) < self.settings.min_group:
+            raise TooFewSamples(f"only {len(kept)} of {len(replays)} questions allow it")
+        activations = self.subject.replay(name, [one for one in replays if one], blocked)["activations"]
+        before, after, changed = self.before[kept], self.after[kept], self.probes.logits(activations, kept)
+        self.controls.append(
+            effects.control_table(before, after, {name: changed, f"knockout beside {name}": after})
+        )
+        before, after, changed = (
+            self.probes.at_best_layer(logits, kept) for logits in (before, after, changed)
+        )
+        groups = effects.groups_of(self.anchored[kept])
+        found = {group: effects.effect(before, changed, members) for group, members in groups.items()}
+        return found | {
+            "knockout": effects.effect(before, after, groups[effects.ALL]),
+            "left_out": len(replays) - len(kept),
+        }
+
+    def saliency(self) -> dict[str, Any]:
+        from sklearn.mixture import GaussianMixture
+
+        values = self.subject.saliency(self.replays, self.right, self.probes).astype(float)
+        self._keep(saliency=values)
+        logs = np.log10(values[values > 0])[:, None]
+        if len(logs) < self.settings.min_group:
+            raise TooFewSamples(f"only {len(logs)} samples have any saliency")
+        one, two = (GaussianMixture(parts, random_state=0).fit(logs) for parts in (1, 2))
+        density = two.score_samples(np.linspace(logs.min(), logs.max(), 512)[:, None])
+        peaks = (density[1:-1] > density[:-2]) & (density[1:-1] > density[2:])
+        found = {
+            "bic_gain_of_two": float(one.bic(logs) - two.bic(logs)),
+            "modes_of_two": max(int(peaks.sum()), 1),
+        }
+        return found | self._by_group({"median": values}, np.median)
+
+    def boundary(self) -> dict[str, Any]:
+        views = np.array([sample.example.metadata.get("popularity") for sample in self.samples], dtype=float)
+        found = self._by_group({"accuracy": self.right}, np.mean)
+        for group, medians in self._by_group({"median_popularity": views}, np.median).items():
+            found[group] |= medians
+        return found
+
+    def self_awareness(self) -> dict[str, Any]:
+        gate = detection.held_out(self._gates, [one.gate for one in self._gates])
+        self._keep(gate=gate)
+        # A sample near the threshold flips easily, whatever its pathway.
+        methods = {"gate": gate, "nearness_to_threshold": -np.abs(self.detectors["probe"])}
+        if len(set(self.anchored)) < 2:
+            raise TooFewSamples(f"{self.anchored.sum()} of {len(gate)} held-out samples are Q-anchored")
+        return detection.compare_aucs(methods, self.anchored, self.settings.seed)
+
+    def mixture(self) -> dict[str, Any]:
+        self.detectors["mixture_of_probes"] = detection.mixture_of_probes(
+            self._gates, self.right, self.settings.balanced
+        )
+        return {"q_anchored_in_training": [int(one.anchored[one.training].sum()) for one in self._gates]}
+
+    def reweighting(self) -> dict[str, Any]:
+        folds = self.subject.reweighting(self.replays, self.right, self.probes, self._gates)
+        self.detectors["pathway_reweighting"] = detection.held_out(
+            self._gates, [one["logits"].numpy() for one in folds]
+        )
+        return {"scalars_by_fold": [one["scalars"].tolist() for one in folds]}
+
+    @cached_property
+    def _gates(self) -> list[Gated]:
+        return detection.fit_gates(
+            self.probes, self.clean["activations"], self.knocked["activations"], self.settings.min_group
+        )
+
+    def _by_group(self, columns: dict[str, np.ndarray], average: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for group, members in effects.groups_of(self.anchored).items():
+            known = {name: values[members & np.isfinite(values)] for name, values in columns.items()}
+            found[group] = {"n": int(members.sum())} | {
+                name: float(average(v)) if len(v) else None for name, v in known.items()
+            }
+        return found
+
+    def _keep(self, **columns: Any) -> None:
+        """Add columns to the rows of the samples that were not left out."""
+        table = self.findings.samples
+        for name, values in columns.items():
+            table[name] = pandas.Series(values, index=table.index[table["left_out"].isna()])

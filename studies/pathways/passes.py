@@ -1,0 +1,103 @@
+"""Replays of a batch of answers, clean or under an intervention."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from decoder import Decoder, Edges, knock_out, record, scale_edges
+from decoder.inspection import Site
+from decoder.loss import token_cross_entropy
+from studies.pathways.samples import Replay
+
+
+@dataclass(frozen=True)
+class ReplayBatch:
+    """Padded on the right, where no real token looks. `exact` and `answer` are `[B, T]` bool."""
+
+    ids: Tensor
+    probed: Tensor
+    exact: Tensor
+    answer: Tensor
+
+    @classmethod
+    def of(cls, replays: Sequence[Replay], device: torch.device, whole: bool = True) -> Self:
+        """Without `whole`, each row ends at its probed token."""
+        rows = [replay.ids[: None if whole else replay.probed + 1] for replay in replays]
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        exact, answer = torch.zeros(2, *ids.shape, dtype=torch.bool)
+        for number, replay in enumerate(replays):
+            exact[number, replay.exact] = True
+            answer[number, min(replay.answer_start, len(rows[number]) - 1) : len(rows[number])] = True
+        probed = torch.tensor([replay.probed for replay in replays])
+        return cls(*(t.to(device) for t in (ids, probed, exact, answer)))
+
+    @property
+    def answer_to_question(self) -> Edges:
+        return Edges(self.exact, self.answer)
+
+
+@torch.no_grad()
+def replay(
+    decoder: Decoder, replays: Sequence[Replay], site: Site, knockout: str | None = None, scored: bool = False
+) -> dict[str, Tensor]:
+    """`activations`, `[B, layers, width]` at the probed token. If `scored`, also the answer's `confidence`.
+
+    A layer sees only earlier ones, so blocking all at once gives for each what blocking up to it would.
+    """
+    batch = ReplayBatch.of(replays, decoder.head_weight.device, whole=scored)
+    edges = Edges(batch.exact)
+    blocking = {
+        "mask": knock_out(decoder, edges),
+        "zero": scale_edges(decoder, edges, 0),
+        None: nullcontext(),
+    }
+    with blocking[knockout], record(decoder, site, at=batch.probed) as recorded:
+        hidden = decoder.hidden(batch.ids)
+    found = {"activations": torch.stack(list(recorded.values()), dim=1).float().cpu()}
+    return found | ({"confidence": _confidence(decoder, hidden, batch)} if scored else {})
+
+
+CONFIDENCE = ("mean_log_probability", "min_log_probability", "mean_logit", "min_logit")
+
+
+def _confidence(decoder: Decoder, hidden: Tensor, batch: ReplayBatch) -> Tensor:
+    """`[B, CONFIDENCE]`, over the answer's tokens. Only those get vocabulary logits."""
+    chosen = batch.answer[:, 1:]
+    states, targets = hidden[:, :-1][chosen], batch.ids[:, 1:][chosen]
+    log_probabilities = -token_cross_entropy(states, decoder.head_weight, targets)
+    logits = (states * decoder.head_weight[targets]).sum(dim=-1)
+    rows = torch.stack([log_probabilities, logits], dim=1).float().cpu().split(chosen.sum(dim=1).tolist())
+    return torch.stack([torch.stack([row.mean(dim=0), row.amin(dim=0)], dim=1).flatten() for row in rows])
+
+
+def saliency(
+    decoder: Decoder, replays: Sequence[Replay], site: Site, layers: Tensor, probes: Tensor, right: Tensor
+) -> Tensor:
+    """`[B]`: |A dL/dA| from the exact question tokens to the answer's, where L is the probe's loss.
+
+    It is summed over those edges, and averaged over the heads and the layers up to the probe's.
+
+    Args:
+        layers: `[B]`, each sample's probe's.
+        probes: `[B, width + 1]`, its weights and then its bias.
+    """
+    device = decoder.head_weight.device
+    batch = ReplayBatch.of(replays, device, whole=False)
+    with record(decoder, site, at=batch.probed) as outputs, record(decoder, "weights") as weights:
+        decoder.hidden(batch.ids, depth=int(layers.max()) + 1)
+    read = torch.stack(list(outputs.values()))[layers, torch.arange(len(layers))].float()
+    logits = (functional.pad(read, (0, 1), value=1) * probes.to(read)).sum(dim=-1)
+    loss = functional.binary_cross_entropy_with_logits(logits, right.to(logits), reduction="sum")
+    slopes = torch.autograd.grad(loss, list(weights.values()))
+    edges = batch.answer_to_question.dense(batch.ids, 1)
+    flows = [
+        ((a * slope).abs() * edges).sum(dim=(2, 3)).mean(dim=1)
+        for a, slope in zip(weights.values(), slopes, strict=True)
+    ]
+    return torch.stack(flows).detach().float().sum(dim=0).cpu() / (layers + 1)

@@ -1,0 +1,133 @@
+"""Cross-fitted logistic probes: every sample is scored by a probe that never saw it or its subject."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.stats import rankdata
+from torch import Tensor
+
+
+def auc(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The area under the ROC curve along the last axis. NaN where a class is missing."""
+    positives, total = labels.sum(axis=-1), labels.shape[-1]
+    wins = (rankdata(scores, axis=-1) * labels).sum(axis=-1) - positives * (positives + 1) / 2
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.asarray(wins / (positives * (total - positives)))
+
+
+def assign_folds(groups: Sequence[Sequence[int]], right: np.ndarray, folds: int) -> np.ndarray:
+    """Related samples stay together, and right and wrong answers are spread evenly."""
+    assigned, held = np.zeros(len(right), dtype=int), np.zeros((folds, 2))
+    for group in sorted(groups, key=len, reverse=True):
+        counts = np.bincount(right[list(group)], minlength=2)
+        fold = int((held @ (counts / np.bincount(right, minlength=2).clip(1) ** 2)).argmin())
+        assigned[list(group)], held[fold] = fold, held[fold] + counts
+    return assigned
+
+
+def fit_path(
+    features: np.ndarray, labels: np.ndarray, strengths: Sequence[float], balanced: bool
+) -> np.ndarray:
+    """A probe for each strength, `[strengths, width + 1]`, on features that it standardises itself."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    features = features.astype(np.float64)
+    mean, deviation = features.mean(axis=0), features.std(axis=0)
+    deviation[deviation < 1e-8] = 1
+    standard = (features - mean) / deviation
+    model = LogisticRegression(class_weight="balanced" if balanced else None, warm_start=True, max_iter=300)
+    probes = []
+    for strength in strengths:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            weights = model.set_params(C=strength).fit(standard, labels).coef_[0] / deviation
+        probes.append([*weights, model.intercept_[0] - weights @ mean])
+    return np.array(probes)
+
+
+def logits_of(probes: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """`[..., width + 1]` on `[N, width]`, to `[..., N]`."""
+    return np.asarray(probes[..., :-1] @ features.T + probes[..., -1:])
+
+
+def fit_layer(
+    features: np.ndarray, right: np.ndarray, fold: np.ndarray, strengths: Sequence[float], balanced: bool
+) -> dict[str, Tensor]:
+    """The fields of `Probes` for one layer.
+
+    A probe that leaves two folds out validates for each on the other, so the inner loop fits each pair once.
+    """
+    count, strengths = fold.max() + 1, sorted(strengths)
+    inner = np.zeros((count, count, len(strengths), features.shape[1] + 1))
+    for first, second in itertools.combinations(range(count), 2):
+        kept = (fold != first) & (fold != second)
+        inner[first, second] = inner[second, first] = fit_path(
+            features[kept], right[kept], strengths, balanced
+        )
+    found = []
+    for held in range(count):
+        others = [other for other in range(count) if other != held]
+        scores = [logits_of(inner[held, other], features[fold == other]) for other in others]
+        labels = np.concatenate([right[fold == other] for other in others])
+        aucs = auc(np.concatenate(scores, axis=1), labels)
+        best = int(aucs.argmax())
+        (outer,) = fit_path(features[fold != held], right[fold != held], [strengths[best]], balanced)
+        inner[held, held, best] = outer
+        found.append((inner[held, :, best], aucs[best], strengths[best]))
+    names = ("weights", "validation_auc", "strength")
+    return {
+        name: torch.tensor(np.array(values))
+        for name, values in zip(names, zip(*found, strict=True), strict=True)
+    }
+
+
+@dataclass(frozen=True)
+class Probes:
+    """For each layer and held-out fold.
+
+    Attributes:
+        fold: `[N]`.
+        weights: `[layers, held, scored, width + 1]`: a probe that saw neither of those two folds.
+        validation_auc: `[layers, held]`, on the other folds.
+        strength: `[layers, held]`, chosen by that.
+    """
+
+    fold: np.ndarray
+    weights: np.ndarray
+    validation_auc: np.ndarray
+    strength: np.ndarray
+
+    @classmethod
+    def of(cls, fold: np.ndarray, layers: Sequence[dict[str, Tensor]]) -> "Probes":
+        return cls(fold, **{name: np.stack([layer[name].numpy() for layer in layers]) for name in layers[0]})
+
+    @property
+    def best_layers(self) -> np.ndarray:
+        """`[held]`: each fold's layer, chosen without it."""
+        return np.asarray(self.validation_auc.argmax(axis=0))
+
+    def logits(self, activations: np.ndarray, samples: np.ndarray | None = None) -> np.ndarray:
+        """`[N, layers, width]` to `[N, layers]`, for all samples or for those indices."""
+        fold = self.fold if samples is None else self.fold[samples]
+        logits = np.empty(activations.shape[:2])
+        for layer, held in np.ndindex(self.strength.shape):
+            logits[fold == held, layer] = logits_of(
+                self.weights[layer, held, held], activations[fold == held, layer]
+            )
+        return logits
+
+    def nested_logits(self, activations: np.ndarray, held: int) -> np.ndarray:
+        """`[N]` at that fold's layer. No sample is scored by a probe that saw it or the held-out fold."""
+        layer = self.best_layers[held]
+        return np.asarray(
+            logits_of(self.weights[layer, held], activations[:, layer])[self.fold, np.arange(len(self.fold))]
+        )
+
+    def at_best_layer(self, values: np.ndarray, samples: np.ndarray | None = None) -> np.ndarray:
+        """`[N, layers]` to `[N]`, each at its own fold's layer."""
+        fold = self.fold if samples is None else self.fold[samples]
+        return np.asarray(values[np.arange(len(values)), self.best_layers[fold]])

@@ -1,0 +1,120 @@
+"""Generated answers as token sequences to replay, and the controls that are made of them."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from datamodules import Example, Tokenizer
+from datamodules.qa.prompts import Prompt
+from studies.pathways.spans import Span, exact_answer, exact_question, is_right, tokens_in
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A prompt and its answer. All else are indices into `ids`.
+
+    Attributes:
+        probed: The token that a probe reads.
+        exact: The exact question tokens, which a knockout blocks.
+        question: All of the question's tokens.
+    """
+
+    ids: list[int]
+    answer_start: int
+    probed: int
+    exact: list[int]
+    question: list[int]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A labelled answer. It has either a replay, or the reason why it was left out."""
+
+    example: Example
+    answer: str
+    right: bool
+    question_spans: list[Span]
+    answer_span: Span | None
+    replay: Replay | None = None
+    left_out: str | None = None
+
+
+def make_sample(prompt: Prompt, text: str, ids: list[int], tokenizer: Tokenizer, token: str) -> Sample:
+    """`ids` are the generated ones. They are never tokenised again, and their text is found by decoding."""
+    example = prompt.example
+    spans, key = exact_question(example), exact_answer(text, example.question)
+    sample = Sample(example, text, is_right(text, example.answers), spans, key)
+    if not text.strip():
+        return replace(sample, left_out="empty answer")
+    if prompt.question_start is None or not spans:
+        return replace(sample, left_out="no question span")
+    if key is None and token == "answer":
+        return replace(sample, left_out="no answer span")
+
+    start, offsets = prompt.question_start, tokenizer.offsets(prompt.text)
+    offsets = [(0, 0)] * (len(prompt.ids) - len(offsets)) + offsets
+    exact = tokens_in([(start + a, start + b) for a, b in spans], offsets)
+    question = tokens_in([(start, start + len(example.question))], offsets)
+    written = _generated_offsets(prompt.ids, ids, tokenizer)
+    last = tokens_in([(0, len(text.rstrip()))], written)[-1]
+    probed = {"answer": tokens_in([key or (0, 0)], written), "final": [last], "before": [-1]}[token][-1]
+    replay = Replay(prompt.ids + ids[: last + 1], len(prompt.ids), len(prompt.ids) + probed, exact, question)
+    return replace(sample, replay=replay)
+
+
+def _generated_offsets(prompt: list[int], ids: list[int], tokenizer: Tokenizer) -> list[Span]:
+    """Tokens that share a character's bytes all cover that character."""
+    anchor = prompt[-16:]
+    skip = len(tokenizer.decode(anchor))
+    texts = [tokenizer.decode(anchor + ids[:count])[skip:] for count in range(len(ids) + 1)]
+    return [(len(before.rstrip("\ufffd")), len(after)) for before, after in pairwise(texts)]
+
+
+def with_random_tokens(replay: Replay, key: str) -> Replay | None:
+    """As many other tokens of the question are blocked, never the first position. None if it has too few."""
+    others = [place for place in replay.question if place and place not in replay.exact]
+    if len(others) < len(replay.exact):
+        return None
+    return replace(
+        replay, exact=sorted(random.Random(f"{key} {replay.ids}").sample(others, len(replay.exact)))
+    )
+
+
+def without_question(replay: Replay) -> Replay:
+    """The template around the question stays, as a prefix."""
+    dropped = set(replay.question) - {replay.answer_start - 1}
+    ids = [token for place, token in enumerate(replay.ids) if place not in dropped]
+    return Replay(ids, replay.answer_start - len(dropped), replay.probed - len(dropped), [], [])
+
+
+def patched(replays: Sequence[Replay], key: str) -> list[Replay | None]:
+    """Each with another's exact question tokens in the places of its own. None where no other has as many.
+
+    A donor whose tokens lie in the same pattern comes first, so that words stay whole where they can.
+    """
+
+    def patterns(replay: Replay) -> list[tuple[int, ...] | int]:
+        return [tuple(place - replay.exact[0] for place in replay.exact), len(replay.exact)]
+
+    donors: dict[tuple[int, ...] | int, dict[tuple[int, ...], None]] = defaultdict(dict)
+    for replay in replays:
+        for pattern in patterns(replay):
+            donors[pattern][tuple(replay.ids[place] for place in replay.exact)] = None
+    pools = {pattern: list(found) for pattern, found in donors.items() if len(found) > 1}
+    generator = random.Random(key)
+    results: list[Replay | None] = []
+    for replay in replays:
+        own = tuple(replay.ids[place] for place in replay.exact)
+        pool = next((pools[pattern] for pattern in patterns(replay) if pattern in pools), None)
+        if pool is None:
+            results.append(None)
+            continue
+        swapped = dict(
+            zip(replay.exact, next(one for one in generator.sample(pool, 2) if one != own), strict=True)
+        )
+        results.append(
+            replace(replay, ids=[swapped.get(place, token) for place, token in enumerate(replay.ids)])
+        )
+    return results

@@ -1,0 +1,138 @@
+"""Runs every model on every set, and fills the run folder."""
+
+import os
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pandas
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from attention import ConfigError, origin_of, require
+from datamodules.cache import digest
+from datamodules.qa import named_sets
+from datamodules.qa.prompts import Prompt
+from decoder import Decoder
+from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.figures import write_csv
+from lightning_modules.files import replacing
+from lightning_modules.loggers import WandbLog, default_project
+from lightning_modules.models import StoredModel, open_model
+from lightning_modules.settings import flatten
+from studies.pathways.analysis import Findings, analyse
+from studies.pathways.report import write_report
+from studies.pathways.settings import Settings
+from studies.pathways.stages import Stages
+from studies.pathways.subject import Subject
+
+TABLES = {
+    "delta_p": ["dataset", "layer", "group", "n", "delta_p", "low", "high"],
+    "probes": [],
+    "controls": [],
+}
+
+
+def run_pathways(settings: Settings, run_dir: str | None = None) -> tuple[Path, dict[str, Any] | None]:
+    """Returns the folder and, on the first rank, its summary. `datasets` there is the first model's."""
+    models = {name: open_model(name) for name in settings.models}
+    prompts = _prompts(settings, models)
+    folder = RunFolder.at(run_dir, "pathways")
+    folder.require_unused_or("datasets")
+    fabric = _launch(settings)
+    folder = fabric.broadcast(folder)
+    with folder.lock() if fabric.is_global_zero else nullcontext():
+        findings: dict[tuple[str, str], Findings] = {}
+        for name, model in models.items():
+            decoder = model.load(fabric.device, settings.kernel)
+            identity = _identity(decoder, settings)
+            for dataset, asked in prompts[name].items():
+                stages = Stages(fabric, folder.path / "stages" / dataset, f"{Path(name).name} on {dataset}")
+                findings[name, dataset] = analyse(
+                    Subject(decoder, model.tokenizer, identity, stages, settings), asked
+                )
+            del decoder
+        return folder.path, _conclude(
+            findings, settings, folder, fabric.device
+        ) if fabric.is_global_zero else None
+
+
+def _prompts(settings: Settings, models: dict[str, StoredModel]) -> dict[str, dict[str, list[Prompt]]]:
+    """For each model and set, so that every mistake shows before any long work."""
+    sets = named_sets(
+        settings.data, limit=settings.limit, seed=settings.seed, chat=settings.chat, paragraphs=False
+    )
+    prompts: dict[str, dict[str, list[Prompt]]] = {name: {} for name in models}
+    for dataset, questions in sets.items():
+        require(questions.examples()[0].answers, f"The QA set {dataset} has no answers to label with.")
+        for name, model in models.items():
+            questions.use_tokenizer(model.tokenizer)
+            questions.fit_to(model.context, settings.max_new_tokens)
+            prompts[name][dataset] = questions.prompts()
+    return prompts
+
+
+def _launch(settings: Settings) -> Fabric:
+    on_gpu = settings.accelerator == "cuda" or (settings.accelerator == "auto" and torch.cuda.is_available())
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE") or os.environ.get("SLURM_NNODES") or 1)
+    try:
+        fabric = Fabric(
+            accelerator="cuda" if on_gpu else "cpu",
+            strategy="ddp" if settings.devices > 1 else "auto",
+            devices=settings.devices,
+            num_nodes=nodes if settings.devices > 1 else 1,
+            precision=settings.precision,
+        )
+    except (MisconfigurationException, RuntimeError, ValueError) as error:
+        raise ConfigError(f"--devices and --accelerator cannot work here: {error}") from error
+    fabric.launch()
+    return fabric
+
+
+def _identity(decoder: Decoder, settings: Settings) -> str:
+    """By content, since a run folder's weights change while its name stays."""
+    sums = [int(t.detach().flatten().view(torch.int32).sum()) for t in decoder.parameters()]
+    origin = origin_of(decoder.architecture.attention.name)
+    return digest([decoder.architecture.to_dict(), sums, origin and origin.digest, settings.precision])
+
+
+def _conclude(
+    findings: dict[tuple[str, str], Findings], settings: Settings, folder: RunFolder, device: torch.device
+) -> dict[str, Any]:
+    def joined(parts: dict[tuple[str, str], pandas.DataFrame], first: list[str]) -> pandas.DataFrame:
+        named = [part.assign(model=model, dataset=dataset) for (model, dataset), part in parts.items()]
+        table = pandas.concat(named, ignore_index=True) if named else pandas.DataFrame()
+        return table.reindex(columns=list(dict.fromkeys([*first, "model", "dataset", *table])))
+
+    tables = {
+        name: joined({key: one.tables[name] for key, one in findings.items() if name in one.tables}, first)
+        for name, first in TABLES.items()
+    }
+    samples = joined({key: one.samples for key, one in findings.items()}, [])
+    with replacing(folder.path / "samples.parquet") as file:
+        samples.to_parquet(file, index=False)
+    write_csv(tables["delta_p"], folder.path / "delta_p.csv")
+    models: dict[str, dict[str, Any]] = {name: {} for name in settings.models}
+    for (model, dataset), one in findings.items():
+        models[model][dataset] = one.summary
+    finding, figures = write_report(folder.path, models, tables, samples, settings)
+    results = {"finding": finding, "datasets": models[settings.models[0]], "models": models}
+    summary = folder.write_summary(results | {"settings": asdict(settings)}, device)
+    if settings.wandb:
+        log = WandbLog(
+            folder.path,
+            project=default_project(),
+            name=folder.path.resolve().name,
+            job_type="pathways",
+            config=asdict(settings),
+        )
+        numbers = flatten(models if len(models) > 1 else summary["datasets"])
+        log.log_metrics(
+            {key.replace(".", "/"): value for key, value in numbers.items() if isinstance(value, int | float)}
+        )
+        log.log_table("delta_p_table", tables["delta_p"].to_dict("records"))
+        log.log_images(figures)
+        log.finish(succeeded=True)
+    return summary
