@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart lint test test-fast
+.PHONY: install quickstart lint test test-fast bench
 
 install: .venv/installed
 
@@ -22,6 +22,13 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+bench: install .peers/installed
+	$(BIN)/python -m benchmarks.peers $(BENCH)
+
+# litgpt's pins conflict with ours, so it lives apart. Without it, its rows are skipped.
+.peers/installed:
+	-$(BIN)/pip install --quiet --no-deps --upgrade --target .peers litgpt==0.5.13 psutil==7.2.2 && touch $@
 
 test-fast: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'

@@ -21,6 +21,7 @@ COMMANDS = {
     "report": ("sweep", "Compare the runs of a sweep"),
     "diversity": ("diversity", "Measure how much a model's heads differ"),
     "pathways": ("pathways", "Find where a model's sense of being right comes from"),
+    "bench": ("bench", "Measure the speed and memory of attentions on this machine"),
     "dashboard": ("dashboard", "Build the W&B workspace that compares attentions"),
     "list": ("inspection", "Show the attentions, the kernels usable here and the packaged configs"),
 }

@@ -1,9 +1,13 @@
-"""One colour for each attention in every figure, and markers to tell lines of one colour apart."""
+"""How studies draw: one colour for each attention in every figure, and axes in powers of two."""
 
 import zlib
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import NullLocator
 
 from attention import available, origin_of
 from attention.registry import registered
@@ -40,6 +44,19 @@ def line_styles(attentions: Mapping[str, str]) -> dict[str, dict[str, Any]]:
         }
         seen[colour] += 1
     return styles
+
+
+def log_axis(axes: Axes, values: Any) -> None:
+    """With ticks at powers of two or, where those are too many, of four or more."""
+    axes.set_xscale("log")
+    first, last = (
+        int(np.floor(np.log2(max(min(values), 1e-12)))),
+        int(np.ceil(np.log2(max(max(values), 1e-12)))),
+    )
+    ticks = 2.0 ** np.arange(first, last + 1, (last - first) // 8 + 1)
+    if min(values) >= 0.25:
+        axes.set_xticks(ticks, [f"{tick:,g}" if tick < 1e5 else f"{tick:,.0f}" for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
 
 
 def _is_built_in(name: str) -> bool:

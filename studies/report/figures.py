@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, NullLocator
+from matplotlib.ticker import EngFormatter
 
 from lightning_modules.figures import literal, new_figure, save_figure
 from studies.report.results import Outcomes, Results
 from studies.report.scaling import Scaling
 from studies.statistics import frontier
-from studies.style import colour_of, line_styles
+from studies.style import colour_of, line_styles, log_axis
 from studies.sweep.plan import axis_name, spelled
 from studies.sweep.sizing import ASPECT_RATIO, FFN_RATIO, HEAD_DIM, SHAPE_AXES
 
@@ -100,7 +100,7 @@ def draw_quality_against_cache(results: Results) -> Path | None:
         style = styles[str(arm)] | {"linestyle": "", "markersize": 6}
         _with_bars(axes, part["cache_values_per_token"], part, label=literal(str(arm)), **style)
     axes.set(xlabel="cached values per token", ylabel="bits per byte" if key == "val_bpb" else LOSS)
-    _log_axis(axes, numbers["cache_values_per_token"])
+    log_axis(axes, numbers["cache_values_per_token"])
     figure.legend(frameon=False, fontsize=8, loc="outside right upper")
     return save_figure(figure, numbers, results.folder / "quality_against_cache")
 
@@ -140,7 +140,7 @@ def draw_axes(results: Results) -> Path | None:
                 axes.axhspan(spread["low"], spread["high"], color=colour, alpha=0.15, linewidth=0)
                 numbers.append(pandas.DataFrame([spread | {"axis": axis, "line": reference.point.label}]))
         if numeric and min(values) > 0 and max(values) >= 8 * min(values):
-            _log_axis(axes, values)
+            log_axis(axes, values)
         elif numeric and len(set(values)) <= 10:
             axes.set_xticks(sorted(set(values)))
         axes.set(xlabel=literal(axis_name(axis)), ylabel=name)
@@ -166,7 +166,7 @@ def draw_shape(results: Results, scaling: Scaling) -> Path | None:
                 0, 100 * (max(losses) / min(losses) - 1), color="0.5", alpha=0.2, linewidth=0, label=label
             )
         axes.set(xlabel=SHAPE_LABELS[axis], ylabel="loss increase (%)")
-        _log_axis(axes, panel["value"])
+        log_axis(axes, panel["value"])
         axes.sharey(row[0])
         axes.legend(frameon=False, fontsize=8)
     return save_figure(figure, numbers, results.folder / "shape")
@@ -210,16 +210,3 @@ def _with_bars(axes: Axes, places: Any, spreads: pandas.DataFrame, **style: Any)
     mean = spreads["mean"].to_numpy()
     axes.vlines(places, spreads["low"], spreads["high"], color=style["color"], linewidth=1)
     axes.plot(places, mean, **style)
-
-
-def _log_axis(axes: Axes, values: Any) -> None:
-    """With ticks at powers of two or, where those are too many, of four or more."""
-    axes.set_xscale("log")
-    first, last = (
-        int(np.floor(np.log2(max(min(values), 1e-12)))),
-        int(np.ceil(np.log2(max(max(values), 1e-12)))),
-    )
-    ticks = 2.0 ** np.arange(first, last + 1, (last - first) // 8 + 1)
-    if min(values) >= 0.25:
-        axes.set_xticks(ticks, [f"{tick:,g}" if tick < 1e5 else f"{tick:,.0f}" for tick in ticks])
-        axes.xaxis.set_minor_locator(NullLocator())

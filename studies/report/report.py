@@ -107,7 +107,7 @@ def _sections(results: Results, scaling: Scaling | None, report: Report) -> list
         ("Quality against cache size", [ranges], figures.draw_quality_against_cache(results)),
         (
             "Loss curves",
-            [ranges, "Of many points, each arm's best is drawn."],
+            [ranges, *["Each arm's best point is drawn."] * (len(results.finished) > figures.MAX_CURVES)],
             figures.draw_loss_curves(results),
         ),
     ]

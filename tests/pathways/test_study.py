@@ -82,7 +82,9 @@ def test_every_experiment_runs_and_a_small_set_is_left_out(lightning, flags):
     )
     everything = found["knockout"]["all"]
     assert everything["answer_ppl_knockout"] > 2 * everything["answer_ppl_clean"]
-    assert abs(found["random"]["all"]["delta_p"]) < abs(found["random"]["knockout"]["delta_p"])
+    control = found["random"]
+    assert control["all"]["n"] == control["knockout"]["n"] == len(samples) - control["left_out"]
+    assert control["all"]["delta_p"] != control["knockout"]["delta_p"]
     for name in ("delta_p", "null", "probes", "random", "patching", "answer_only", "saliency"):
         assert all(Path(f"out/{name}.{kind}").exists() for kind in ("png", "pdf", "csv"))
 

@@ -1,0 +1,1 @@
+"""attnlab beside other tools. `make bench` runs `benchmarks.peers`."""

@@ -1,0 +1,111 @@
+"""attnlab beside litgpt and transformers. Run it on an idle machine.
+
+    python -m benchmarks.peers [KEY ...] [--popqa FILE]
+
+`peers.json` maps each key to its median. `peers_details.json` has the spreads and each side's settings.
+"""
+
+import argparse
+import json
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import decoding, questions, training
+from benchmarks.turns import Machine, Ratio
+from benchmarks.twins import installed
+from datamodules import DataError
+from lightning_modules.experiment.run_folder import summarize
+from lightning_modules.experiment.runs import quieten_lightning
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: Callable[[Machine], Ratio]
+    peer: str | None = None
+    at_least: float = 0.0
+    at_most: float = float("inf")
+
+
+def rows(popqa: str | None) -> dict[str, Row]:
+    memory = decoding.decode_memory_vs_mha
+    return {
+        "train_vs_litgpt": Row(training.train_vs_litgpt, "litgpt", at_least=1.15),
+        "train_compiled_vs_litgpt": Row(partial(training.train_vs_litgpt, compiled=True), "litgpt"),
+        "train_memory_vs_litgpt": Row(training.train_memory_vs_litgpt, "litgpt", at_most=0.40),
+        "fit_vs_bare_loop": Row(training.fit_vs_bare_loop, at_least=0.95),
+        "packed_vs_causal": Row(training.packed_vs_causal, at_least=1 / 1.1),
+        "mla_decode_vs_litgpt": Row(decoding.mla_decode_vs_litgpt, "litgpt", at_least=2),
+        "mla_decode_vs_transformers": Row(decoding.mla_decode_vs_transformers, "transformers", at_least=10),
+        "mla_cache_vs_litgpt": Row(decoding.mla_cache_vs_litgpt, "litgpt", at_most=0.13),
+        "eg_mla_decode_memory_vs_mha": Row(
+            partial(memory, attention={"name": "eg_mla", "kv_rank": 128}), at_most=1
+        ),
+        "lrkv_decode_memory_vs_mha": Row(partial(memory, attention={"name": "lrkv", "rank": 24}), at_most=1),
+        "qa_vs_transformers": Row(partial(questions.qa_vs_transformers, source=popqa), "transformers", 1.5),
+        "knockout_vs_transformers": Row(
+            partial(questions.knockout_vs_transformers, source=popqa), "transformers", 1
+        ),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("keys", nargs="*", metavar="KEY", help="By default all.")
+    parser.add_argument(
+        "--popqa", help="A file of PopQA. By default the one in $ATTNLAB_DATA, else the hub's."
+    )
+    parser.add_argument("--turns", type=int, default=20)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"))
+    options = parser.parse_args()
+    local = Path(os.environ.get("ATTNLAB_DATA", "."), "qa/popqa_sample.tsv")
+    table = rows(options.popqa or (str(local) if local.exists() else None))
+    if unknown := set(options.keys) - set(table):
+        parser.error(f"unknown key {unknown.pop()}. Choose from: {', '.join(table)}")
+    os.environ["WANDB_MODE"] = "offline"
+    quieten_lightning()
+    on_gpu = torch.cuda.is_available()
+    machine = Machine(
+        torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32, options.turns
+    )
+    found: dict[str, Ratio] = {}
+    for key in options.keys or table:
+        row = table[key]
+        if row.peer and not installed(row.peer):
+            print(f"{key}: skipped, since {row.peer} is not installed")
+            continue
+        try:
+            ratio = found[key] = row.measure(machine)
+        except DataError as error:
+            print(f"{key}: skipped. {error} Pass --popqa FILE.")
+            continue
+        verdict = "" if row.at_least <= ratio.median <= row.at_most else ", TARGET MISSED"
+        print(
+            f"{key}: {ratio.median:.3f} ({min(ratio.values):.3f} to {max(ratio.values):.3f}){verdict}. "
+            f"{ratio.note}",
+            flush=True,
+        )
+        _save(found, machine, options.out)
+
+
+def _save(found: dict[str, Ratio], machine: Machine, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    details = {key: {"ratios": ratio.values, "note": ratio.note} for key, ratio in found.items()}
+    facts = {"threads": torch.get_num_threads(), "dtype": str(machine.dtype), "processor": platform.machine()}
+    (folder / "peers.json").write_text(
+        json.dumps({key: ratio.median for key, ratio in found.items()}, indent=2) + "\n"
+    )
+    (folder / "peers_details.json").write_text(
+        json.dumps(summarize(details | facts, machine.device), indent=2) + "\n"
+    )
+
+
+if __name__ == "__main__":
+    main()

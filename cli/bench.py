@@ -1,0 +1,104 @@
+"""`bench`."""
+
+from typing import Any, get_args
+
+from attention import available
+from attention.kernels import KernelName
+from cli.parsing import Parser
+from cli.printing import print_files, print_table
+from lightning_modules.experiment import Experiment
+from lightning_modules.experiment.assignments import read_assignments
+from lightning_modules.experiment.config_files import parse_yaml
+from lightning_modules.experiment.run_folder import RunFolder
+from studies.bench import Bench, run_bench
+
+
+def bench_command(arguments: list[str]) -> None:
+    parser = Parser(
+        "bench", "Speed and memory on this machine. Further flags are `fit`'s, and set the shape."
+    )
+    add, usual = parser.add_argument, Bench()
+    add(
+        "--attentions",
+        nargs="+",
+        metavar="NAME",
+        help="Names, mappings such as '{name: lrkv, rank: 24}', or all. By default the config's, else all.",
+    )
+    add("--kernels", nargs="+", choices=get_args(KernelName), help="By default the config's.")
+    add(
+        "--contexts", nargs="+", type=int, default=usual.contexts, help="Lengths to prefill and decode after."
+    )
+    add("--decode_batch", type=int, default=usual.decode_batch, help="Sequences decoded together.")
+    add("--repeats", type=int, default=usual.repeats, help="Each time is the median of this many.")
+    add("--run_dir", help="Folder of the results.")
+    parser.add_device()
+    options, flags = parser.parse_with_rest(arguments)
+    bench = Bench(options.contexts, options.decode_batch, options.repeats, options.device)
+    chosen = any(
+        one.key.startswith(("model.attention", "model.pretrained")) for one in read_assignments(flags)
+    )
+    names = options.attentions or ([None] if chosen else ["all"])
+    experiments = {}
+    for name in (one for given in names for one in (available() if given == "all" else [given])):
+        for kernel in options.kernels or [None]:
+            settings: dict[str, Any] = {
+                "model.attention": name and parse_yaml(name, "--attentions"),
+                "model.kernel": kernel,
+            }
+            experiment = Experiment(flags, "bench", {key: value for key, value in settings.items() if value})
+            experiments[_label(experiment, settings["model.attention"], kernel)] = experiment
+    folder = RunFolder.at(options.run_dir, "bench").path
+    _report(run_bench(experiments, bench, folder))
+    print_files(folder, ("bench.png", "bench.csv", "summary.json"))
+
+
+def _label(experiment: Experiment, given: Any, kernel: str | None) -> str:
+    arguments = (
+        [f"{key}={value}" for key, value in given.items() if key != "name"] if type(given) is dict else []
+    )
+    return " ".join(filter(None, [experiment.attention, *arguments, kernel]))
+
+
+def _report(summary: dict[str, Any]) -> None:
+    def megabytes(size: int) -> str:
+        return f"{size / 1e6:,.1f}"
+
+    print()
+    print_table(
+        ("training", "kernel", "type", "batch", "tokens/s", "MFU", "peak MB"),
+        (
+            (
+                row["label"],
+                row["kernel"],
+                row["dtype"],
+                f"{row['batch']} x {row['context']}",
+                round(row["tokens_per_second"]),
+                row["mfu"],
+                megabytes(row["peak_bytes"]),
+            )
+            for row in summary["training"]
+        ),
+    )
+    print()
+    print_table(
+        (
+            f"batch of {summary['decode_batch']}",
+            "context",
+            "prefill tokens/s",
+            "decode tokens/s",
+            "cache MB",
+            "peak decode MB",
+        ),
+        (
+            (
+                row["label"],
+                row["context"],
+                round(row["prefill_tokens_per_second"]),
+                round(row["decode_tokens_per_second"]),
+                megabytes(row["cache_bytes"]),
+                megabytes(row["decode_peak_bytes"]),
+            )
+            for row in sorted(summary["decoding"], key=lambda row: row["context"])
+        ),
+    )
+    print()

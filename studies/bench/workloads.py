@@ -1,0 +1,76 @@
+"""A training step and a run of decoding steps, on random tokens."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from decoder import Decoder
+from lightning_modules.optimizer import MuonAdamW, OptimizerSettings
+
+
+def random_ids(vocabulary: int, rows: int, length: int, device: torch.device) -> Tensor:
+    return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def packed_positions(rows: int, length: int) -> Tensor:
+    """Four documents a row, on average. On the host, as a corpus gives them."""
+    opens = torch.rand(rows, length, generator=torch.Generator().manual_seed(0)) < 3 / length
+    places = torch.arange(length).expand(rows, length)
+    return places - (places * opens).cummax(dim=1).values
+
+
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(
+        device.type, dtype=None if dtype == torch.float32 else dtype, enabled=dtype != torch.float32
+    )
+
+
+class TrainingStep:
+    """Forward, backward, clipping and the optimizer."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        optimizer: OptimizerSettings,
+        rows: int,
+        length: int,
+        dtype: torch.dtype,
+        packed: bool,
+    ) -> None:
+        self.decoder, self.optimizer, self.dtype = decoder, MuonAdamW(decoder, optimizer), dtype
+        # A rate at which random tokens cannot drive the weights to slow, denormal values.
+        self.optimizer.set_rates(0.01)
+        self.ids = random_ids(decoder.architecture.vocab_size, rows, length + 1, decoder.head_weight.device)
+        self.positions = packed_positions(rows, length) if packed else None
+
+    def __call__(self) -> None:
+        with mixed_precision(self.ids.device, self.dtype):
+            nats = self.decoder.loss(self.ids[:, :-1], self.ids[:, 1:], self.positions)
+        (nats / self.ids[:, 1:].numel()).backward()
+        torch.nn.utils.clip_grad_norm_(self.decoder.parameters(), 1.0, foreach=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+@dataclass
+class Decoding:
+    """Greedy steps after a prompt of `ids`, with room for `steps` of them."""
+
+    decoder: Decoder
+    ids: Tensor
+    steps: int
+
+    def __post_init__(self) -> None:
+        self.cache = self.decoder.new_cache(self.ids.shape[1] + self.steps)
+        self._next = self.ids
+
+    def prefill(self) -> None:
+        self.cache.reset()
+        self._next = self.ids
+        self.step()
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        hidden = self.decoder.hidden(self._next, cache=self.cache)[:, -1:]
+        self._next = (hidden @ self.decoder.head_weight.T).argmax(dim=-1)
