@@ -1,5 +1,8 @@
-"""RMSNorm for mixed precision."""
+"""RMSNorm for mixed precision, and for CPUs."""
 
+from typing import Any, cast
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -8,4 +11,40 @@ class RMSNorm(nn.RMSNorm):
     """Casts its gain to the input's type, since torch's fused kernel takes only one type."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        gain = self.weight.to(x.dtype)
+        if (
+            x.is_cpu
+            and x.dtype == torch.float32
+            and gain.ndim == 1
+            and self.eps
+            and not torch.compiler.is_compiling()
+        ):
+            return cast(Tensor, _OnCPU.apply(x, gain, self.eps))  # type: ignore[no-untyped-call]
+        return functional.rms_norm(x, self.normalized_shape, gain, self.eps)
+
+
+class _OnCPU(torch.autograd.Function):
+    """torch has no fused RMSNorm for CPUs. This takes under half the time, and keeps only its input."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(gain)).add_(eps).rsqrt_()
+        context.save_for_backward(x, gain, scale)
+        return cast(Tensor, (x * scale).mul_(gain))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, gain, scale = context.saved_tensors
+        # LayerNorm's kernel with a mean of zero, and then its term for the mean taken back.
+        of_x, of_gain, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient,
+            x,
+            gain.shape,
+            torch.zeros_like(scale),
+            scale.contiguous(),
+            gain,
+            None,
+            [True, True, False],
+        )
+        return of_x.add_((gradient * gain).mean(dim=-1, keepdim=True) * scale), of_gain, None

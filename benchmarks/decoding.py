@@ -1,5 +1,6 @@
 """MLA's decoding beside litgpt's and transformers', and the memory of rebuilding keys."""
 
+from contextlib import redirect_stdout
 from functools import cache, partial
 from typing import Any
 
@@ -43,7 +44,8 @@ def _race(machine: Machine, ours: Decoding, candidates: dict[str, Work]) -> Rati
 
 def _litgpt(ours: Decoding) -> Any:
     model: Any = in_litgpt(ours.decoder, ours.cache.capacity).eval()
-    model.set_kv_cache(ROWS, device=ours.ids.device, dtype=ours.decoder.head_weight.dtype)
+    with redirect_stdout(None):  # It warns about an argument that it passes itself.
+        model.set_kv_cache(ROWS, device=ours.ids.device, dtype=ours.decoder.head_weight.dtype)
     return model
 
 

@@ -11,7 +11,7 @@ from benchmarks.turns import Machine, Ratio, noted
 from datamodules import PopQA, Tokenizer
 from datamodules.qa.prompts import Prompt
 from decoder import Decoder
-from decoder.generation import pad_left
+from decoder.prefill import pad_left
 from lightning_modules import complete, load_model
 from lightning_modules.answering import answer
 from studies.pathways import passes

@@ -11,6 +11,7 @@ from lightning_modules.experiment import Experiment, Outcome, evaluate
 NOTES = {
     "repeats": "{:,} rows repeated a question and its golds, and were dropped.",
     "left_out_for_shots": "{:,} questions are shots or share their subject, and were left out.",
+    "left_out_by_limit": "This is a sample: --data.limit left out {:,} questions.",
     "shortened": "{:,} prompts were shortened to fit the context.",
     "train_shortened": "{:,} training prompts were shortened to fit the context.",
     "train_skipped": "{:,} training questions were skipped: their answers do not fit the context.",
@@ -40,7 +41,7 @@ def _report(outcome: Outcome) -> None:
         return
     print()
     if summary["scored"]:
-        groups = {summary["data"]["set"]: summary}
+        groups = {"{set} ({split})".format(**summary["data"]).removesuffix(" (all)"): summary}
         groups |= {"not trained on": summary["not_trained_on"]} if "not_trained_on" in summary else {}
         for key in ("type", "relation", "popularity"):
             groups |= {f"{key}: {name}": scores for name, scores in summary.get(f"by_{key}", {}).items()}

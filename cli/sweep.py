@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from attention import require
+from attention import ConfigError, require
 from cli.parsing import Parser, best_device
 from cli.printing import print_files, print_table
+from datamodules import DataError
+from datamodules.progress import say
 from lightning_modules.experiment.config_files import parse_yaml
 from lightning_modules.experiment.run_folder import RunFolder
 from studies.diversity import measure_models
@@ -44,7 +46,8 @@ def sweep_command(arguments: list[str]) -> int:
     pairs = (option.split("=", 1) for option in options.slurm_option)
     slurm = options.slurm and Slurm(options.slurm, {key: parse_yaml(value, key) for key, value in pairs})
     execute(plan, folder, options.jobs, slurm)
-    _measure_diversity(plan, folder)
+    if plan.diversity:
+        _measure_diversity(folder)
     return int(_report(folder).failed)
 
 
@@ -73,10 +76,11 @@ def _print_plan(plan: Plan) -> None:
     print(f"\n{len(costs)} runs, {sum(costs.values()):.1e} FLOPs in all.\n", flush=True)
 
 
-def _measure_diversity(plan: Plan, folder: Path) -> None:
-    runs = (RunFolder(folder / name) for point in plan.points for name in point.runs.values())
-    if plan.diversity and any(run.summary.exists() for run in runs):
+def _measure_diversity(folder: Path) -> None:
+    try:
         measure_models([str(folder)], folder / DIVERSITY_FOLDER, device=best_device())
+    except (ConfigError, DataError) as error:
+        say(f"The report goes without head diversity: {error}")
 
 
 def _report(folder: Path) -> Report:

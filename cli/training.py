@@ -23,7 +23,7 @@ HEADLINES = (
     "val_f1",
     "val_accuracy",
 )
-QA_HEADLINES = ("/em", "/accuracy", "/answer_ppl")
+QA_HEADLINES = ("/em", "/accuracy", "/answer_ppl", "/trained_on")
 FILES = ("summary.json", "config.yaml", "metrics.csv", "loss.png", "checkpoints/last.ckpt", "wandb")
 
 

@@ -6,6 +6,8 @@ The loaders are plain iterables, not `DataLoader`s, so Lightning adds no distrib
 import hashlib
 import itertools
 import os
+import signal
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar, cast
@@ -137,12 +139,22 @@ def _load(data: Batchable[Item, Collated], batches: Iterable[list[int]], workers
         pin_memory=torch.cuda.is_initialized(),
         # Without its own generator, a DataLoader draws a seed from the global one.
         generator=torch.Generator(),
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_outlast_signals,
     )
     return iter(loader)
 
 
-def _leave_process_group(worker: int) -> None:
-    """Ctrl-C reaches a whole process group, and a run needs its workers until it has saved."""
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
+def _outlast_signals(worker: int) -> None:
+    """Ctrl-C and SLURM signal every process of a run, which needs its workers until it has saved."""
+    if not hasattr(signal, "sigwaitinfo"):
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return
+    numbers, parent = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}, os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def obey_the_parent_only() -> None:
+        while signal.sigwaitinfo(numbers).si_pid != parent:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_the_parent_only, daemon=True).start()

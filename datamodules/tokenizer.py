@@ -16,6 +16,8 @@ from datamodules.errors import DataError, first_line
 
 # Every byte, and the end of text.
 SMALLEST_VOCABULARY = 257
+# Some chat templates print the date. With the real one, the same command would give other numbers tomorrow.
+TEMPLATE_DATE = datetime(2024, 7, 26)
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
@@ -237,7 +239,7 @@ def _render(template: str, **variables: Any) -> str:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
+    environment.globals.update(raise_exception=refuse, strftime_now=TEMPLATE_DATE.strftime)
     # A `generation` block only marks the assistant's text for training.
     source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template)
     try:

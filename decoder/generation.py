@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from attention import require
-from decoder.loss import token_cross_entropy
 from decoder.network import Decoder
+from decoder.prefill import Prefill, prefill
 
 Finished = Callable[[int, list[int]], bool]
 """Given a prompt's index and its new tokens so far, says whether it is done."""
@@ -64,6 +63,7 @@ def generate_ids(
     finished: Finished | None = None,
     vocabulary: int | None = None,
     indices: Sequence[int] | None = None,
+    start: Prefill | None = None,
 ) -> Iterator[dict[int, int]]:
     """Yield, step by step, the next token of each unfinished prompt, by the prompt's index.
 
@@ -71,60 +71,33 @@ def generate_ids(
         finished: A row for which it holds leaves the batch and the cache.
         vocabulary: Pick only ids below this, where the embedding is padded beyond the tokenizer.
         indices: The prompts to run as this batch. By default all.
+        start: That batch, if it is already prefilled.
     """
     require(max_new_tokens >= 0, f"max_new_tokens must not be negative, and is {max_new_tokens}.")
     active = list(range(len(prompts)) if indices is None else indices)
-    require(all(len(prompts[index]) for index in active), "A prompt needs at least one token.")
     if not active:
         return
-    ids, positions = pad_left([prompts[index] for index in active])
-    cache = decoder.new_cache(ids.shape[1] + max_new_tokens - 1)
+    start = start or prefill(decoder, [prompts[index] for index in active], max(max_new_tokens - 1, 0))
+    hidden, cache = start.hidden, start.cache
     generators = {index: random.Random(f"{sampling.seed}/{index}") for index in active}
     generated: dict[int, list[int]] = {index: [] for index in active}
-    for _ in range(max_new_tokens):
-        # Inside the loop, so that the caller's own code between steps keeps its gradients.
+    for count in range(1, max_new_tokens + 1):
+        # Not around the loop, so that the caller's own code between steps keeps its gradients.
         with torch.no_grad():
-            hidden = decoder.hidden(ids.to(decoder.head_weight.device), positions, cache)[:, -1]
             logits = hidden @ decoder.head_weight[:vocabulary].T
-        ids, positions = (
-            sampling.pick(logits, [generators[index].random() for index in active])[:, None],
-            None,
-        )
-        step = dict(zip(active, ids[:, 0].tolist(), strict=True))
+        ids = sampling.pick(logits, [generators[index].random() for index in active])
+        step = dict(zip(active, ids.tolist(), strict=True))
         for index, token in step.items():
             generated[index].append(token)
         kept = [
             row for row, index in enumerate(active) if not (finished and finished(index, generated[index]))
         ]
         yield step
-        if not kept:
+        if not kept or count == max_new_tokens:
             return
         if len(kept) < len(active):
             rows = torch.tensor(kept, device=ids.device)
             cache.select(rows)
             ids, active = ids[rows], [active[row] for row in kept]
-
-
-@torch.no_grad()
-def continuation_nats(
-    decoder: Decoder, prompts: Sequence[Sequence[int]], continuations: Sequence[Sequence[int]]
-) -> list[float]:
-    """The loss of each continuation after its prompt, summed over its tokens."""
-    if not any(continuations):
-        return [0.0] * len(prompts)
-    device = decoder.head_weight.device
-    rows = [torch.tensor([*prompt, *more]) for prompt, more in zip(prompts, continuations, strict=True)]
-    ids = pad_sequence(rows, batch_first=True).to(device)
-    starts, ends = (torch.tensor([[len(row)] for row in part], device=device) for part in (prompts, rows))
-    places = torch.arange(1, ids.shape[1], device=device)
-    scored = (starts <= places) & (places < ends)
-    nats = token_cross_entropy(decoder.hidden(ids[:, :-1])[scored], decoder.head_weight, ids[:, 1:][scored])
-    return [float(part.sum()) for part in nats.cpu().split([len(more) for more in continuations])]
-
-
-def pad_left(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor | None]:
-    """Ids `[B, T]`, and positions that hide the padding whatever its id. None if there is no padding."""
-    longest = max(map(len, rows))
-    ids = torch.tensor([[0] * (longest - len(row)) + list(row) for row in rows])
-    padding = torch.tensor([longest - len(row) for row in rows])
-    return ids, (torch.arange(longest) - padding[:, None]).clamp(min=0) if padding.any() else None
+        with torch.no_grad():
+            hidden = decoder.hidden(ids[:, None], cache=cache)[:, 0]

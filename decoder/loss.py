@@ -24,7 +24,7 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Ten
 def token_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The loss of each target, `[N]`, without gradients. It is 0 where the target is negative."""
     hidden, weight = _autocast(hidden, weight)
-    return torch.cat([_losses(scores, targets[rows]) for rows, scores in _log_probabilities(hidden, weight)])
+    return torch.cat([losses for _, losses, _ in _chunks(hidden, weight, targets)])
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -39,10 +39,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         hidden, weight = _autocast(hidden, weight)
         scored = (targets >= 0)[:, None]
         total = weight_gradient.new_zeros(())
-        for rows, scores in _log_probabilities(hidden, weight):
-            total += _losses(scores, targets[rows]).sum()
+        for rows, losses, error in _chunks(hidden, weight, targets):
+            total += losses.sum()
             # d loss / d logits = softmax - one-hot. Unscored rows are zeroed on the narrow side.
-            error = scores.exp_().scatter_add_(1, targets[rows, None].clamp(min=0), -scored[rows].to(scores))
+            error.scatter_add_(1, targets[rows, None].clamp(min=0), -scored[rows].to(error))
             error = error.to(hidden.dtype)
             hidden_gradient[rows] = (error @ weight) * scored[rows]
             if weight_gradient.dtype == error.dtype:
@@ -58,16 +58,17 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return hidden_gradient * gradient, weight_gradient * gradient, None
 
 
-def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Some rows, their losses and their probabilities."""
     # A CPU is fastest on chunks that fit its cache; a GPU needs large ones to hide its launches.
     size = max((2**21 if hidden.is_cpu else 2**27) // len(weight), 128)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
-        yield rows, (hidden[rows] @ weight.T).log_softmax(dim=-1, dtype=_exact(weight))
-
-
-def _losses(log_probabilities: Tensor, targets: Tensor) -> Tensor:
-    return torch.where(targets >= 0, -log_probabilities.gather(1, targets.clamp(min=0)[:, None])[:, 0], 0.0)
+        scores = (hidden[rows] @ weight.T).to(_exact(weight))
+        below_best = scores.amax(dim=1) - scores.gather(1, targets[rows, None].clamp(min=0))[:, 0]
+        torch.softmax(scores, dim=1, out=scores)
+        # From the best token's probability, which cannot underflow as the target's can.
+        yield rows, torch.where(targets[rows] >= 0, below_best - scores.amax(dim=1).log(), 0.0), scores
 
 
 def _exact(t: Tensor) -> torch.dtype:

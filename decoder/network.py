@@ -71,6 +71,7 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         cache: Cache | None = None,
         depth: int | None = None,
+        mask: Mask | None = None,
     ) -> Tensor:
         """The normalised final states, `[B, T, width]`.
 
@@ -80,10 +81,13 @@ class Decoder(nn.Module):
                 By default each row is one document, or continues the one in the cache.
             cache: Holds the earlier tokens, and takes in these.
             depth: Stop after this many blocks.
+            mask: Serves every layer, in place of the documents' and the windows'.
         """
         x = self.embedding(ids)
         memory: Memory | None = None
-        for block, context in zip(self.blocks, self._contexts(ids, positions, cache)[:depth], strict=False):
+        for block, context in zip(
+            self.blocks, self._contexts(ids, positions, cache, mask)[:depth], strict=False
+        ):
             if block.attention.spec.owns_memory:
                 memory = None
             if self.activation_checkpointing and torch.is_grad_enabled():
@@ -100,7 +104,9 @@ class Decoder(nn.Module):
                 kept[layers[0]] = max(kept[layer] or capacity for layer in layers)
         return Cache(capacity, kept)
 
-    def _contexts(self, ids: Tensor, positions: Tensor | None, cache: Cache | None) -> list[Context]:
+    def _contexts(
+        self, ids: Tensor, positions: Tensor | None, cache: Cache | None, mask: Mask | None
+    ) -> list[Context]:
         has_boundaries = positions is not None
         host_positions = positions if positions is not None and positions.is_cpu else None
         if positions is None:
@@ -114,7 +120,8 @@ class Decoder(nn.Module):
         windows = self.architecture.windows
         # Layers with one window share one mask, so that it is translated once.
         masks = {
-            w: Mask(tokens.positions if has_boundaries else None, w, host_positions) for w in set(windows)
+            w: mask or Mask(tokens.positions if has_boundaries else None, w, host_positions)
+            for w in set(windows)
         }
         return [
             Context(

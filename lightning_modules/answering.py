@@ -12,7 +12,6 @@ from datamodules import Tokenizer
 from datamodules.qa import Example, Rule
 from datamodules.qa.prompts import Prompt
 from decoder import Decoder
-from decoder.generation import continuation_nats
 from lightning_modules.completion import complete
 from lightning_modules.metrics import AnswerScores
 
@@ -38,10 +37,9 @@ def answer(
     """Greedily, as one batch."""
     if not prompts:
         return []
-    ids = [prompt.ids for prompt in prompts]
-    said = complete(decoder, tokenizer, ids, max_new_tokens, stop=["\n"], batch_size=len(ids))
-    nats = continuation_nats(decoder, ids, [prompt.answer for prompt in prompts])
-    return [Answer(one.text.strip(), not one.stopped, cost) for one, cost in zip(said, nats, strict=True)]
+    ids, golds = [prompt.ids for prompt in prompts], [prompt.answer for prompt in prompts]
+    said = complete(decoder, tokenizer, ids, max_new_tokens, stop=["\n"], batch_size=len(ids), scored=golds)
+    return [Answer(one.text.strip(), not one.stopped, one.nats) for one in said]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from attention import require
 from datamodules import Tokenizer
 from decoder import Decoder
 from decoder.generation import GREEDY, Sampling, generate_ids
+from decoder.prefill import Prefill, prefill
 
 
 @dataclass
@@ -18,12 +19,14 @@ class Completion:
         ids: The new ids, with the one that ended the text.
         text: The new text, up to an end token or a stop string.
         stopped: Whether one of those ended it, rather than the token limit.
+        nats: The loss of the continuation that was given to be scored, summed over its tokens.
     """
 
     prompt: list[int]
     ids: list[int] = field(default_factory=list)
     text: str = ""
     stopped: bool = False
+    nats: float = 0.0
 
     def advance(self, ids: list[int], tokenizer: Tokenizer, stop: Sequence[str]) -> bool:
         """Take in the ids so far, and say whether the text has ended."""
@@ -54,17 +57,26 @@ def complete(
     sampling: Sampling = GREEDY,
     stop: Sequence[str] = (),
     batch_size: int = 32,
+    scored: Sequence[Sequence[int]] | None = None,
 ) -> list[Completion]:
-    """Continue prompts, given as text or ids, in batches of similar length. The result is in their order."""
+    """Continue prompts, given as text or ids, in batches of similar length. The result is in their order.
+
+    `scored` has a continuation of each prompt, whose loss is measured on the way.
+    """
     require(not isinstance(prompts, str), "prompts is a list. Put a single prompt in brackets.")
     require(batch_size > 0, f"batch_size must be positive, not {batch_size}.")
     completions = [
         Completion(encode_prompt(tokenizer, p) if isinstance(p, str) else list(p)) for p in prompts
     ]
-    order = sorted(range(len(completions)), key=lambda index: len(completions[index].prompt))
-    for start in range(0, len(order), batch_size):
-        batch = order[start : start + batch_size]
-        for _ in _steps(decoder, tokenizer, completions, batch, max_new_tokens, sampling, stop):
+    ids = [completion.prompt for completion in completions]
+    order = sorted(range(len(ids)), key=lambda index: (len(ids[index]), ids[index]))
+    for first in range(0, len(order), batch_size):
+        batch = order[first : first + batch_size]
+        given = scored and [scored[index] for index in batch]
+        start = prefill(decoder, [ids[index] for index in batch], max(max_new_tokens - 1, 0), given)
+        for index, nats in zip(batch, start.nats, strict=True):
+            completions[index].nats = nats
+        for _ in _steps(decoder, tokenizer, completions, batch, max_new_tokens, sampling, stop, start):
             pass
     return completions
 
@@ -97,6 +109,7 @@ def _steps(
     max_new_tokens: int,
     sampling: Sampling,
     stop: Sequence[str],
+    start: Prefill | None = None,
 ) -> Iterator[dict[int, int]]:
     require(not isinstance(stop, str) and all(stop), "stop is a list of strings, none of them empty.")
     return generate_ids(
@@ -107,4 +120,5 @@ def _steps(
         finished=lambda index, ids: completions[index].advance(ids, tokenizer, stop),
         vocabulary=len(tokenizer),
         indices=batch,
+        start=start,
     )

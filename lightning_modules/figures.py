@@ -1,6 +1,8 @@
 """How every figure looks and is saved, and the loss curve of a run."""
 
 import re
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +41,12 @@ def save_figure(figure: "Figure", numbers: "DataFrame", stem: Path) -> Path:
         figure.savefig(stem.with_suffix(".pdf"))
     write_csv(numbers, stem.with_suffix(".csv"))
     return stem.with_suffix(".png")
+
+
+def remove_figures(folder: Path, names: Iterable[str]) -> None:
+    """So that none of an earlier study stands beside a new one's results."""
+    for name, kind in product(names, ("png", "pdf", "csv")):
+        (folder / f"{name}.{kind}").unlink(missing_ok=True)
 
 
 def write_csv(table: "DataFrame", path: Path) -> None:

@@ -68,7 +68,8 @@ class AnswerScores(Metric):
         reach = means.new_tensor([-1, 1]) * stats.t.ppf(0.975, count - 1) / math.sqrt(count)
         scores: dict[str, Tensor] = {}
         for column, name in enumerate(METRICS):
-            if name == "f1":
+            # Without any spread, Student's interval would claim certainty.
+            if name == "f1" and (0 < means[column] < 1):
                 interval = (means[column] + reach * covariance[column, column].clamp(min=0).sqrt()).clamp(
                     0, 1
                 )

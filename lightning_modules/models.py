@@ -13,6 +13,7 @@ from attention import ConfigError, Origin, origin_of, require
 from attention.kernels import BACKENDS, choose_kernel
 from attention.registry import is_known
 from datamodules import DataError, Tokenizer
+from datamodules.cache import digest
 from decoder import Architecture, Decoder
 from decoder.huggingface import (
     FORMAT,
@@ -44,6 +45,12 @@ class StoredModel:
     weights: Callable[[], Mapping[str, Tensor]]
     document_mask: bool = True
     trained_on: frozenset[int] = frozenset()
+
+    def digest(self) -> str:
+        """Of its weights and code, which can change while a MODEL's name stays."""
+        sums = {name: int(t.float().flatten().view(torch.int32).sum()) for name, t in self.weights().items()}
+        origin = origin_of(self.architecture.attention.name)
+        return digest([self.architecture.to_dict(), sums, origin and origin.digest])
 
     def load(self, device: str | torch.device = "cpu", kernel: str = "auto") -> Decoder:
         """The decoder, in evaluation mode and fp32."""

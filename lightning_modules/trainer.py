@@ -1,8 +1,13 @@
 """Lightning's Trainer, with attnlab's defaults and with intervals counted in optimizer steps."""
 
+import os
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
@@ -78,6 +83,8 @@ def make_trainer(sharded_checkpoints: bool = False, **settings: Any) -> Trainer:
     plugins = settings["plugins"] = as_list(settings.get("plugins"))
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
+    if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        plugins += cluster_environment()
     callbacks = settings["callbacks"] = as_list(settings.get("callbacks"))
     if settings.get("enable_progress_bar") is not False and not any(
         isinstance(c, ProgressBar) for c in callbacks
@@ -89,6 +96,18 @@ def make_trainer(sharded_checkpoints: bool = False, **settings: Any) -> Trainer:
         return Trainer(**settings)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise ConfigError(f"The trainer's settings cannot work: {error}") from error
+
+
+def cluster_environment() -> list[Any]:
+    """Under SLURM, where Lightning's own choice would requeue on a signal without waiting for a save.
+
+    It would also take an allocation of one task for a launch of one rank, whatever devices are asked for.
+    """
+    if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
+        return []
+    return [
+        LightningEnvironment() if os.environ["SLURM_NTASKS"] == "1" else SLURMEnvironment(auto_requeue=False)
+    ]
 
 
 def as_list(value: Any) -> list[Any]:

@@ -26,7 +26,7 @@ class PowerLaw:
     coefficient: float
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.coefficient * np.asarray(x, dtype=float) ** -self.exponent
+        return np.asarray(self.coefficient * np.asarray(x, dtype=float) ** -self.exponent)
 
 
 def fit_power_law(x: Sequence[float] | np.ndarray, y: Sequence[float] | np.ndarray) -> PowerLaw | None:

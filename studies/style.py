@@ -32,7 +32,7 @@ def colour_of(attention: str) -> str:
 def line_styles(attentions: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """matplotlib's arguments for each line, given its attention. Lines of one attention differ in dashes."""
     seen: Counter[str] = Counter()
-    styles = {}
+    styles: dict[str, dict[str, Any]] = {}
     for number, (line, attention) in enumerate(attentions.items()):
         colour = colour_of(attention)
         dashes = DASHES[seen[colour] % len(DASHES)]

@@ -29,8 +29,8 @@ class PromptRows:
 
     @classmethod
     def by_length(cls, prompts: Sequence[Prompt]) -> "PromptRows":
-        """The longest first, so that a lack of memory shows at once."""
-        return cls(prompts, sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids)))
+        """The longest first, so that a lack of memory shows at once. Those that begin alike lie together."""
+        return cls(prompts, sorted(range(len(prompts)), key=lambda n: (-len(prompts[n].ids), prompts[n].ids)))
 
     def __len__(self) -> int:
         return len(self.order)

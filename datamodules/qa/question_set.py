@@ -35,7 +35,7 @@ class QuestionSet(LightningDataModule):
         subset: The configuration of a hub data set.
         limit: Use a seeded sample of this many questions from each split that is read.
         seed: Picks the sample, the held-out part and the shots.
-        holdout: The share to validate on where there is no training split.
+        holdout: The share of the training questions to validate on, where there is no validation split.
         template: The prompt, with {question} and perhaps {context}. By default "Q: {question}\\nA:", and
             in a chat the bare question.
         chat: Use the model's chat template. By default, instruct models do.
@@ -172,6 +172,7 @@ class QuestionSet(LightningDataModule):
         """What was read, left out and shortened, and the first prompt."""
         prompts = [prompt for split in self._prompts.values() for prompt in split]
         summary = {"set": self.name, "source": self.splits.source.name, **self.splits.counts}
+        summary["split"] = self.split or self.splits.usual_name if None in self._prompts else "validation"
         summary |= {"shortened": sum(one.shortened for one in prompts), "first_prompt": prompts[0].text}
         if self._training:
             shortened = sum(one.shortened for one in self._training)

@@ -51,7 +51,8 @@ def hold_out(examples: Sequence[Example], share: float, seed: int) -> tuple[list
     for group in groups:
         if len(held) + len(group) <= share * len(examples):
             held.update(group)
-    held = held or set(min(groups, key=len))
+    smallest = min(groups, key=len)
+    held = held or set(smallest)
     return [e for i, e in enumerate(examples) if i not in held], [examples[index] for index in sorted(held)]
 
 

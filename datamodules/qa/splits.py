@@ -27,15 +27,11 @@ class Splits:
 
     def examples(self, split: str | None) -> list[Example]:
         """`train`, `validation`, another of the source's splits, or None for the one usually scored."""
-        if split in ("train", "validation") and not self._has_training:
+        if split in ("train", "validation") and not self._has_validation:
             return self._made[split == "validation"]
         if split == "train":
-            kept = selection.unrelated(self._training, [*self._usual, *self.shots])
-            self.counts["train_left_out"] = len(self._training) - len(kept)
-            if not kept:
-                raise DataError("Every training question is also a scored one. Leave --data.train out.")
-            return selection.sample(kept, self.limit, self.seed)
-        if split in (None, "validation", self._usual_name):
+            return self._trainable
+        if split in (None, self.usual_name):
             return self._scored(self._usual)
         if split not in self.source.splits:
             known = ", ".join(dict.fromkeys([*self.source.splits, "train", "validation"]))
@@ -54,18 +50,22 @@ class Splits:
         return selection.pick_shots(pool, self.shot_count, self.seed)
 
     @property
-    def _usual_name(self) -> str:
+    def usual_name(self) -> str:
         """Where a set has a validation split, its test split is usually unlabelled."""
         names = self.source.splits
         return next((name for name in (WHOLE, "validation", "test") if name in names), names[0])
 
     @property
     def _has_training(self) -> bool:
-        return self.train is not None or ("train" in self.source.splits and self._usual_name != "train")
+        return self.train is not None or ("train" in self.source.splits and self.usual_name != "train")
+
+    @property
+    def _has_validation(self) -> bool:
+        return self._has_training and "validation" in self.source.splits
 
     @cached_property
     def _usual(self) -> list[Example]:
-        return self._read(self.source, self._usual_name)
+        return self._read(self.source, self.usual_name)
 
     @cached_property
     def _training(self) -> list[Example]:
@@ -74,11 +74,23 @@ class Splits:
 
     @cached_property
     def _made(self) -> tuple[list[Example], list[Example]]:
-        return selection.hold_out(self._scored(self._usual), self.holdout, self.seed)
+        pool = self._trainable if self._has_training else self._scored(self._usual)
+        return selection.hold_out(pool, self.holdout, self.seed)
+
+    @cached_property
+    def _trainable(self) -> list[Example]:
+        others = [name for name in self.source.splits if name not in ("train", self.usual_name)]
+        scored = [example for name in others for example in self.source.read(name)]
+        kept = selection.unrelated(self._training, [*self._usual, *scored, *self.shots])
+        self.counts["train_left_out"] = len(self._training) - len(kept)
+        if not kept:
+            raise DataError("Every training question is also a scored one. Leave --data.train out.")
+        return selection.sample(kept, self.limit, self.seed)
 
     def _scored(self, examples: list[Example]) -> list[Example]:
         kept = selection.unrelated(examples, self.shots)
         self.counts["left_out_for_shots"] = len(examples) - len(kept)
+        self.counts["left_out_by_limit"] = max(len(kept) - (self.limit or len(kept)), 0)
         return selection.sample(kept, self.limit, self.seed)
 
     def _read(self, source: QuestionFiles | HubQuestions, split: str, prefix: str = "") -> list[Example]:

@@ -14,8 +14,10 @@ from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.errors import InterruptedRun
 from lightning_modules.ranks import HostVote, together
 
-# SLURM can send SIGUSR1 ahead of a time limit.
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+# SLURM can send SIGUSR1 ahead of a time limit, and submitit asks for SIGUSR2.
+SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+]
 
 
 class Checkpoints(Callback):

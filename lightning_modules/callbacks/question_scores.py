@@ -60,4 +60,7 @@ class QuestionScores(Callback):
                 found = {index: said for part in from_all_ranks(found) for index, said in part.items()}
                 summary = Results(prompts, [found[i] for i in range(len(prompts))], questions.rule).summary()
                 module.scores |= {f"{name}/{key}": summary[key] for key in HEADLINES}
+                module.scores[f"{name}/trained_on"] = sum(
+                    p.example.digest in module.trained_on for p in prompts
+                )
                 module.scores[f"{name}/shortened"] = sum(prompt.shortened for prompt in prompts)

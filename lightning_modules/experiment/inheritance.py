@@ -75,6 +75,8 @@ def _run_settings(checkpoint: str, last: dict[str, Any], command: str) -> dict[s
         )
         if chosen in (None, stored):
             settings[section] = config.get(section, {})
+    if command != "fit" and "data.source" in last and "limit" in settings.get("data", {}):
+        settings["data"] = settings["data"] | {"limit": None}  # It was the size of another file's sample.
     if command == "fit":
         settings["trainer"] = {
             key: value for key, value in config.get("trainer", {}).items() if key in TRAINER_KEYS

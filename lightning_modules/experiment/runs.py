@@ -8,9 +8,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from itertools import count
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 
 from attention import require
@@ -65,7 +67,9 @@ def fit(experiment: Experiment) -> Outcome:
         if start.finished:
             return Outcome(folder, folder.read_summary() if trainer.is_global_zero else None, True)
         if trainer.is_global_zero:
-            set_aside_shorter_run(folder, start)
+            # Once the ranks have met, since each looks at the folder before that.
+            aside = LambdaCallback(on_fit_start=lambda *_: set_aside_shorter_run(folder, start))
+            trainer.callbacks.append(aside)  # type: ignore[attr-defined]
         with _logging(experiment, folder, trainer, start.step):
             trainer.fit(model, datamodule=experiment.datamodule, ckpt_path=start.checkpoint)
         if not trainer.is_global_zero:
@@ -80,10 +84,9 @@ def rehearse(experiment: Experiment, prepare: bool) -> None:
     """Raise what `fit` would raise before its first step, as far as that does not depend on the machine."""
     settings = experiment.trainer_settings
     require(settings["max_steps"] > 0, f"--trainer.max_steps must be 1 or more, not {settings['max_steps']}.")
-    make_trainer(
-        **settings
-        | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": "32-true", "logger": False}
-    )
+    settings_here = settings.copy()
+    settings_here.update(accelerator="cpu", devices=1, num_nodes=1, precision="32-true", logger=False)
+    make_trainer(**settings_here)
     devices = int(settings["devices"]) if str(settings["devices"]).isdigit() else 1
     Layout(
         experiment.model.data.batch_size,
@@ -107,10 +110,7 @@ def evaluate(experiment: Experiment) -> Outcome:
     model, command = experiment.model, experiment.command
     folder = RunFolder.at(experiment.settings["run_dir"], command)
     if folder.checkpoint.exists() or (folder.summary.exists() and "steps" in folder.read_summary()):
-        questions = isinstance(model, QuestionAnswering)
-        folder = RunFolder(
-            folder.path / (f"{command}-{experiment.datamodule.name}" if questions else command)
-        )
+        folder = _subfolder(experiment, folder)
     folder.require_unused_or("model")
     require(
         command == "validate" or model.pretrained, f"`{command}` needs a model: --model.pretrained=MODEL."
@@ -136,6 +136,18 @@ def evaluate(experiment: Experiment) -> Outcome:
             write_text(folder.path / "predictions.jsonl", "".join(lines))
             results |= model.results.summary()
         return _conclude(experiment, folder, trainer, results)
+
+
+def _subfolder(experiment: Experiment, run: RunFolder) -> RunFolder:
+    """The first that is unused or holds this very evaluation."""
+    questions = isinstance(experiment.model, QuestionAnswering)
+    stem = f"{experiment.command}-{experiment.datamodule.name}" if questions else experiment.command
+    for number in count(1):
+        folder = RunFolder(run.path / (f"{stem}-{number}" if number > 1 else stem))
+        earlier = folder.read_config()
+        if earlier is None or all(earlier[key] == experiment.settings[key] for key in ("model", "data")):
+            break
+    return folder
 
 
 def _trainer(experiment: Experiment, folder: RunFolder, callbacks: list[Callback]) -> Trainer:

@@ -9,17 +9,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from lightning_modules.figures import literal, new_figure, save_figure
+from lightning_modules.figures import literal, new_figure, remove_figures, save_figure
 from studies.style import line_styles
 
+RANK_FIGURES = ("effective_rank_weights", "effective_rank_activations")
 MAX_MODELS, MAX_LAYERS = 8, 6
 
 
 def draw_effective_rank(table: pandas.DataFrame, folder: Path) -> None:
     """Two panels for each source. A line is the mean of a group's seeds, and its band their range."""
     styles = line_styles(dict(zip(table["group"], table["attention"], strict=True)))
-    for stale in folder.glob("effective_rank_*"):
-        stale.unlink()
+    remove_figures(folder, RANK_FIGURES)
     for source, numbers in table.groupby("source"):
         figure, row = new_figure(2)
         for axes, kind, lost in zip(row, ("uncentered", "centered"), (0, 1), strict=True):

@@ -47,7 +47,7 @@ def measure_models(
     """
     require(tokens > 1, f"--tokens must be at least 2, not {tokens}.")
     subjects = [subject for reference in dict.fromkeys(references) for subject in _subjects(reference)]
-    require(subjects, "No run of the sweep has finished yet.")
+    require(subjects, "No run of the sweep has finished and kept its checkpoint.")
     run = RunFolder(folder)
     run.require_unused_or("models")
     models = [open_model(subject.reference) for subject in subjects]
@@ -61,7 +61,7 @@ def measure_models(
             batches = _batches(model, settings, tokens)
             say(f"[{number}/{len(subjects)}] {subject.name}")
             trained = _grams(model.load(device), batches)
-            untrained = _grams(Decoder(model.architecture).to(device).eval(), batches)
+            untrained = _grams(Decoder(model.architecture, _seed_of(subject)).to(device).eval(), batches)
             for (source, layer), gram in trained.items():
                 found, before = diversity_of(gram), diversity_of(untrained[source, layer])
                 row = {"model": subject.name, "layer": layer, "source": source}
@@ -78,8 +78,11 @@ def measure_models(
         means = (
             table.groupby(["model", "source"], sort=False)[columns].mean().reset_index().to_dict("records")
         )
-        source = settings.get("validation") or settings.get("source") or "the standard library"
-        return run.write_summary({"models": means, "text": source, "tokens": tokens}, torch.device(device))
+        read = settings.get("validation") or settings.get("source") or "the standard library"
+        return run.write_summary(
+            {"models": means, "paths": [one.reference for one in subjects], "text": read, "tokens": tokens},
+            torch.device(device),
+        )
 
 
 def _subjects(reference: str) -> Iterator[_Subject]:
@@ -89,8 +92,15 @@ def _subjects(reference: str) -> Iterator[_Subject]:
         return
     for point in Plan.load(folder).points:
         for seed, name in point.runs.items():
-            if RunFolder(folder / name).summary.exists():
+            if RunFolder(folder / name).summary.exists() and RunFolder(folder / name).checkpoint.exists():
                 yield _Subject(str(folder / name), f"{point.label} seed={seed}", point.label)
+
+
+def _seed_of(subject: _Subject) -> int:
+    """The one that a run's first weights were drawn with."""
+    settings = RunFolder(Path(subject.reference)).read_config() or {}
+    seeds = (settings.get("model", {}).get("seed"), settings.get("seed_everything"))
+    return next((seed for seed in seeds if type(seed) is int), 0)
 
 
 def _text_of(subject: _Subject, model: StoredModel) -> dict[str, Any]:
@@ -107,7 +117,8 @@ def _text_of(subject: _Subject, model: StoredModel) -> dict[str, Any]:
 
 def _batches(model: StoredModel, settings: dict[str, Any], tokens: int) -> list[Batch]:
     context = min(model.context, MAX_CONTEXT, tokens)
-    corpus = Corpus(**settings | {"context": context, "batch_size": 1, "num_workers": 0})
+    settings = settings | {"context": context, "batch_size": 1, "num_workers": 0}
+    corpus = Corpus(**settings)
     corpus.use_tokenizer(model.tokenizer)
     corpus.setup("validate")
     batches = list(itertools.islice(corpus.val_dataloader(), tokens // context))

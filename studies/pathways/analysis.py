@@ -1,7 +1,7 @@
 """The study of one model on one set."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -38,9 +38,9 @@ class Findings:
     tables: dict[str, pandas.DataFrame] = field(default_factory=dict)
 
 
-def analyse(subject: Subject, prompts: Sequence[Prompt]) -> Findings:
+def analyse(subject: Subject, prompts: Sequence[Prompt], trained_on: Collection[int]) -> Findings:
     settings, samples = subject.settings, subject.answers(prompts)
-    findings = Findings(_counts(samples), pandas.DataFrame(map(_row, samples)))
+    findings = Findings(_counts(samples, trained_on), pandas.DataFrame(map(_row, samples)))
     usable = [sample for sample in samples if sample.replay]
     right = np.array([sample.right for sample in usable], dtype=bool)
     fold = assign_folds(
@@ -58,7 +58,7 @@ def analyse(subject: Subject, prompts: Sequence[Prompt]) -> Findings:
     return findings
 
 
-def _counts(samples: Sequence[Sample]) -> dict[str, Any]:
+def _counts(samples: Sequence[Sample], trained_on: Collection[int]) -> dict[str, Any]:
     left_out = Counter((sample.left_out, sample.right) for sample in samples if sample.left_out)
     right = [sample for sample in samples if sample.right]
     return {
@@ -66,6 +66,11 @@ def _counts(samples: Sequence[Sample]) -> dict[str, Any]:
         "accuracy": len(right) / len(samples),
         "right": len(right),
         "right_with_gold_in_question": sum(is_right(s.example.question, s.example.answers) for s in right),
+        "right_with_gold_in_key": sum(
+            is_right(s.answer[slice(*s.answer_span)], s.example.answers) for s in right if s.answer_span
+        ),
+        "cut_off": sum(sample.cut_off for sample in samples),
+        "trained_on": sum(sample.example.digest in trained_on for sample in samples),
         "left_out": {
             why: {"right": left_out[why, True], "wrong": left_out[why, False]} for why, _ in left_out
         },
@@ -113,7 +118,9 @@ class _Study:
             self.probes,
             self.settings,
         )
-        tables["delta_p"] = effects.knockout_table(self.before, self.after, settings.min_group, settings.seed)
+        tables["delta_p"] = effects.knockout_table(
+            self.before, self.after, probes.fold, settings.min_group, settings.seed
+        )
         tables["probes"] = (
             pandas.DataFrame(
                 {"auc": auc(self.before.T, self.right), "validation_auc": probes.validation_auc.mean(axis=1)}
@@ -139,10 +146,11 @@ class _Study:
     def _knockout(self) -> dict[str, Any]:
         before, after = (self.probes.at_best_layer(logits) for logits in (self.before, self.after))
         nats = [-one["confidence"][:, 0].astype(float) for one in (self.clean, self.knocked)]
-        null = effects.null_bands(before, after, np.random.default_rng(self.settings.seed))
+        null = effects.null_bands(before, after, self.probes.fold, np.random.default_rng(self.settings.seed))
         found = {}
         for group, members in effects.groups_of(self.anchored).items():
             found[group] = effects.effect(before, after, members) | null[group]
+            found[group]["too_small"] = found[group]["n"] < self.settings.min_group
             if members.any():
                 interval = mean_interval((nats[1] - nats[0])[members])
                 found[group] |= {
@@ -166,6 +174,11 @@ class _Study:
             summary["auc_within_relations"] = {
                 name: detection.auc_within(relations, scores, self.right) for name, scores in within.items()
             }
+        earned = np.array([not is_right(one.example.question, one.example.answers) for one in self.samples])
+        summary["auc_without_echoes"] = {
+            name: float(auc(scores[earned], self.right[earned])) if len(set(self.right[earned])) > 1 else None
+            for name, scores in self.detectors.items()
+        }
         summary |= detection.compare_aucs(self.detectors, self.right, self.settings.seed)
         self._keep(**{f"score_{name}": scores for name, scores in self.detectors.items()})
 
@@ -194,7 +207,11 @@ class _Study:
             self.probes.at_best_layer(logits, kept) for logits in (before, after, changed)
         )
         groups = effects.groups_of(self.anchored[kept])
-        found = {group: effects.effect(before, changed, members) for group, members in groups.items()}
+        found = {
+            group: effects.effect(before, changed, members)
+            | {"too_small": int(members.sum()) < self.settings.min_group}
+            for group, members in groups.items()
+        }
         return found | {
             "knockout": effects.effect(before, after, groups[effects.ALL]),
             "left_out": len(replays) - len(kept),

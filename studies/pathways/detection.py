@@ -35,6 +35,7 @@ class Gated:
     anchored: np.ndarray
     gate: np.ndarray
     strength: float
+    calibration: tuple[float, float] = (1.0, 0.0)
 
 
 def fit_gates(probes: Probes, clean: np.ndarray, knocked: np.ndarray, min_group: int) -> list[Gated]:
@@ -50,7 +51,16 @@ def fit_gates(probes: Probes, clean: np.ndarray, knocked: np.ndarray, min_group:
             )
         # Not balanced: the gate weighs the experts, so it should be the group's real probability.
         (gate,) = fit_path(features[training], anchored[training], [strength], balanced=False)
-        gates.append(Gated(features, training, anchored, expit(logits_of(gate, features)), strength))
+        gates.append(
+            Gated(
+                features,
+                training,
+                anchored,
+                expit(logits_of(gate, features)),
+                strength,
+                tuple(probes.calibration[layer, held]),
+            )
+        )
     return gates
 
 
@@ -76,7 +86,9 @@ def mixture_of_probes(gates: Sequence[Gated], right: np.ndarray, balanced: bool)
             (expert,) = fit_path(one.features[members], right[members], [one.strength], balanced)
             # Balancing within a group would forget how often that group is right.
             shift = np.log(counts[1] / counts[0]) - prior if balanced else 0
-            experts.append(expit(logits_of(expert, one.features) + shift))
+            experts.append(
+                expit(one.calibration[0] * logits_of(expert, one.features) + one.calibration[1] + shift)
+            )
         mixed.append(one.gate * experts[0] + (1 - one.gate) * experts[1])
     return held_out(gates, mixed)
 

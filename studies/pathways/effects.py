@@ -44,15 +44,18 @@ def effect(clean: np.ndarray, changed: np.ndarray, members: np.ndarray) -> dict[
 
 
 def null_bands(
-    clean: np.ndarray, changed: np.ndarray, generator: np.random.Generator
+    clean: np.ndarray, changed: np.ndarray, fold: np.ndarray, generator: np.random.Generator
 ) -> dict[str, dict[str, Any]]:
     """Each group's central 95% of Delta P when the logits' changes are shuffled across the samples.
 
-    Splitting by flip makes a gap between the groups out of any noise. This shows how large.
+    Splitting by flip makes a gap between the groups out of any noise. This shows how large. Changes stay
+    within their fold, since each has a probe of its own.
     """
     means: dict[str, list[float]] = {group: [] for group in GROUPS}
+    order = fold.argsort()
+    clean, steps = clean[order], (changed - clean)[order]
     for _ in range(SHUFFLES):
-        shuffled = clean + generator.permutation(changed - clean)
+        shuffled = clean + steps[(fold[order] + generator.random(len(fold))).argsort()]
         changes = delta_p(clean, shuffled)
         for group, members in groups_of(flips(clean, shuffled)).items():
             means[group] += [changes[members].mean()] if members.any() else []
@@ -62,11 +65,13 @@ def null_bands(
     return {group: {"null_low": low, "null_high": high} for group, (low, high) in bands.items()}
 
 
-def knockout_table(clean: np.ndarray, knocked: np.ndarray, min_group: int, seed: int) -> pandas.DataFrame:
+def knockout_table(
+    clean: np.ndarray, knocked: np.ndarray, fold: np.ndarray, min_group: int, seed: int
+) -> pandas.DataFrame:
     """The rows of `delta_p.csv`, from `[N, layers]` logits."""
     generator, rows = np.random.default_rng(seed), []
     for layer, (before, after) in enumerate(zip(clean.T, knocked.T, strict=True)):
-        null = null_bands(before, after, generator)
+        null = null_bands(before, after, fold, generator)
         for group, members in groups_of(flips(before, after)).items():
             row = {"layer": layer, "group": group, **effect(before, after, members), **null[group]}
             rows.append(row | {"too_small": row["n"] < min_group})

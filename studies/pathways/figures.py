@@ -1,6 +1,6 @@
 """The study's figures. A set has one colour throughout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,13 @@ CONTROLS = {
     "patching": "question tokens patched",
     "answer_only": "answer only",
 }
+FIGURES = ("delta_p", "null", "probes", "saliency", *CONTROLS)
+
+
+def short_name(model: str, models: Iterable[str]) -> str:
+    """The last part of its name, unless another model has that too."""
+    name = Path(model).name
+    return model if any(other != model and Path(other).name == name for other in models) else name
 
 
 class Painter:
@@ -40,7 +47,7 @@ class Painter:
                 ["dataset", "group"], sort=False
             ):
                 self._line(axes, line, self.colours[dataset], DASHES[group])
-            _by_layer(axes, DELTA_P, Path(model).name)
+            _by_layer(axes, DELTA_P, short_name(model, table["model"]))
             axes.sharey(row[0])
         keys = [
             *self._set_keys(table),
@@ -78,7 +85,7 @@ class Painter:
                 axes.plot(line["layer"], line["auc"], color=self.colours[dataset])
                 if (model, dataset) in shortcuts:
                     axes.axhline(shortcuts[model, dataset], color=self.colours[dataset], linestyle=":")
-            _by_layer(axes, "AUC on held-out folds", Path(model).name)
+            _by_layer(axes, "AUC on held-out folds", short_name(model, table["model"]))
         _legend(figure, self._set_keys(table) + [_key("relation alone", ":")] * bool(shortcuts))
         shown = [shortcuts.get(key) for key in zip(table["model"], table["dataset"], strict=True)]
         return save_figure(figure, table.assign(relation_only=shown), self.folder / "probes")
@@ -134,7 +141,7 @@ class Painter:
         panels = (
             (
                 list(grid[models.index(model), :, datasets.index(dataset)]),
-                dataset if len(models) == 1 else f"{dataset}, {Path(model).name}",
+                dataset if len(models) == 1 else f"{dataset}, {short_name(model, table['model'])}",
                 self.colours[dataset],
                 part,
             )
@@ -163,7 +170,7 @@ class Painter:
         return [_key(f"under {self.min_group} samples", "", marker="x")] if small else []
 
 
-def _key(label: str, dashes: str, **style: Any) -> Line2D:
+def _key(label: str, dashes: Any, **style: Any) -> Line2D:
     return Line2D([], [], color="0.2", linestyle=dashes, label=label, **style)
 
 

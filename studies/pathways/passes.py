@@ -1,7 +1,7 @@
 """Replays of a batch of answers, clean or under an intervention."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
@@ -52,7 +52,7 @@ def replay(
     """
     batch = ReplayBatch.of(replays, decoder.head_weight.device, whole=scored)
     edges = Edges(batch.exact)
-    blocking = {
+    blocking: dict[str | None, AbstractContextManager[None]] = {
         "mask": knock_out(decoder, edges),
         "zero": scale_edges(decoder, edges, 0),
         None: nullcontext(),

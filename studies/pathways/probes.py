@@ -77,12 +77,22 @@ def fit_layer(
         best = int(aucs.argmax())
         (outer,) = fit_path(features[fold != held], right[fold != held], [strengths[best]], balanced)
         inner[held, held, best] = outer
-        found.append((inner[held, :, best], aucs[best], strengths[best]))
-    names = ("weights", "validation_auc", "strength")
+        slope, shift = calibration = _calibration(np.concatenate(scores, axis=1)[best], labels, balanced)
+        weights = slope * inner[held, :, best]
+        weights[:, -1] += shift
+        found.append((weights, aucs[best], strengths[best], calibration))
+    names = ("weights", "validation_auc", "strength", "calibration")
     return {
         name: torch.tensor(np.array(values))
         for name, values in zip(names, zip(*found, strict=True), strict=True)
     }
+
+
+def _calibration(scores: np.ndarray, labels: np.ndarray, balanced: bool) -> np.ndarray:
+    """Platt's slope and shift. Without them, the size of Delta P would follow the regularisation."""
+    (line,) = fit_path(scores[:, None], labels, [1.0], balanced)
+    # A probe that is no better than chance is made unsure, and not turned round.
+    return np.asarray(line if line[0] > 0 else (0.01 / max(scores.std(), 1e-8), 0.0))
 
 
 @dataclass(frozen=True)
@@ -94,12 +104,14 @@ class Probes:
         weights: `[layers, held, scored, width + 1]`: a probe that saw neither of those two folds.
         validation_auc: `[layers, held]`, on the other folds.
         strength: `[layers, held]`, chosen by that.
+        calibration: `[layers, held, 2]`: a slope and a shift from those folds, which `weights` includes.
     """
 
     fold: np.ndarray
     weights: np.ndarray
     validation_auc: np.ndarray
     strength: np.ndarray
+    calibration: np.ndarray
 
     @classmethod
     def of(cls, fold: np.ndarray, layers: Sequence[dict[str, Tensor]]) -> "Probes":

@@ -12,7 +12,6 @@ from studies.pathways.figures import CONTROLS, Painter
 from studies.pathways.settings import Settings
 from studies.pathways.tables import Entries
 
-FIGURES = ("delta_p", "null", "probes", "saliency", *CONTROLS)
 SITES = {"ffn": "feed-forward output", "attention": "attention output", "residual": "residual stream"}
 TOKENS = {
     "answer": "last exact answer token",
@@ -21,8 +20,9 @@ TOKENS = {
 }
 ABOUT_CONTROLS = {
     "random": (
-        "As many other tokens of the question are blocked. Short questions have too few, so the knockout is "
-        "shown on the same samples."
+        "As many other tokens of the question are blocked. Those are mostly function words and "
+        "punctuation, so a gap shows that content words matter, and no more. Short questions have too few, "
+        "so the knockout is shown on the same samples."
     ),
     "patching": (
         "The exact question tokens are replaced by another sample's. The groups are the knockout's, and a "
@@ -43,9 +43,6 @@ def write_report(
     settings: Settings,
 ) -> tuple[str, list[Path]]:
     """Returns the finding and the figures."""
-    for stale in (folder / f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf", "csv")):
-        if stale.name != "delta_p.csv":
-            stale.unlink(missing_ok=True)
     entries = tables.entries_of(models)
     sections = [Section("Samples and method", _method(settings), tables=[tables.counts(entries)])]
     if len(numbers["delta_p"]):
@@ -67,15 +64,19 @@ def _finding(entries: Entries) -> str:
         return " to ".join(dict.fromkeys(format(value, form) for value in (min(values), max(values))))
 
     flipped = [one[Q_ANCHORED] for one in found]
-    known = [one for one in flipped if one["n"] and one["null_low"] is not None]
+    known = [one for one in flipped if not one["too_small"] and one["null_low"] is not None]
     outside = sum(not one["null_low"] <= one["delta_p"] <= one["null_high"] for one in known)
     shares = span([one[Q_ANCHORED]["n"] / one[ALL]["n"] for one in found], ".0%")
     changes = span([one[ALL]["delta_p"] for one in found], ".1f")
+    null = f"the flipped group's change lies outside the shuffled null on {outside} of {len(known)} sets"
+    seen = sum(entry["trained_on"] for entry in entries.values())
+    caveats = [f"{label} left out for too few samples" for label in left_out]
+    caveats += [f"{len(found) - len(known)} with too few flips to average"] * (0 < len(known) < len(found))
+    caveats += [f"{seen} of the questions were fine-tuned on, which a probe may be detecting"] * bool(seen)
     return (
-        f"Blocking the exact question tokens flips the probe on {shares} "
-        f"of the samples, and moves it by {changes} points over all of "
-        f"them; the flipped group's change lies outside the shuffled null on {outside} of {len(found)} sets"
-        + (f" ({'; '.join(left_out)} left out for too few samples)." if left_out else ".")
+        f"Blocking the exact question tokens flips the probe on {shares} of the samples, and moves it by "
+        f"{changes} points over all of them; {null if known else 'too few flip to average'}"
+        + (f" ({'; '.join(caveats)})." if caveats else ".")
     )
 
 
@@ -172,11 +173,13 @@ def _method(settings: Settings) -> list[str]:
         else "zeroed after the softmax, which leaks"
     )
     return [
-        f"Answers are greedy, of up to {settings.max_new_tokens} tokens, and right if they hold a gold as "
-        "whole words. An answer that repeats a gold from its own question counts too, so those are shown.",
+        f"Answers are greedy, cut off at {settings.max_new_tokens} tokens, and right if they hold a gold as "
+        "whole words. An echo has a gold in its own question. The key is the answer's exact tokens, which "
+        "a rule picks without seeing the golds.",
         f"Logistic probes read the {SITES[settings.site]} at the {TOKENS[settings.token]}"
-        f"{', with both classes weighed alike' * settings.balanced}. Each of {settings.folds} folds is "
-        "scored by probes whose weights, layer and regularisation come from the other folds, and a subject "
-        f"or a question never spans two. Blocked edges are {blocking}.",
+        f"{', with both classes weighed alike' * settings.balanced}. "
+        f"Each of {settings.folds} folds is scored by probes whose weights, layer, regularisation and "
+        "calibration come from the other folds, and a subject or a question never spans two. Blocked edges "
+        f"are {blocking}.",
         "The study follows the method of Luo et al., arXiv 2601.07422.",
     ]

@@ -41,9 +41,10 @@ def reweight(
     known = fold.features[fold.training]
     mean, deviation = tensor(known.mean(axis=0)), tensor(known.std(axis=0)).clamp(min=1e-8)
     gate, labels = tensor(fold.gate), tensor(right)
-    # On standardised features, as the probe was fitted and regularised.
+    # On standardised features, as the probe was fitted. Its regularisation holds it near that fit.
     weights = (tensor(probe[:-1]) * deviation).requires_grad_()
     bias = (tensor(probe[-1]) + tensor(probe[:-1]) @ mean).requires_grad_()
+    start = weights.detach().clone()
     raw = torch.full((layer + 1, 2), START, device=device, requires_grad=True)
 
     def scalars() -> Tensor:
@@ -63,7 +64,8 @@ def reweight(
     def batches(members: np.ndarray) -> list[np.ndarray]:
         samples = np.flatnonzero(members)
         return [
-            samples[part] for part in by_length([replays[n].probed for n in samples], settings.batch_size)
+            samples[part]
+            for part in by_length([replays[int(n)].probed for n in samples], settings.batch_size)
         ]
 
     share = labels[fold.training].mean()
@@ -82,7 +84,7 @@ def reweight(
                 logits(samples), labels[samples], importance[samples]
             )
             optimizer.zero_grad()
-            (loss + weights.square().sum() / (2 * fold.strength * len(known))).backward(
+            (loss + (weights - start).square().sum() / (2 * fold.strength * len(known))).backward(
                 inputs=[raw, weights, bias]
             )
             optimizer.step()

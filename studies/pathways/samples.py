@@ -37,6 +37,7 @@ class Sample:
     right: bool
     question_spans: list[Span]
     answer_span: Span | None
+    cut_off: bool
     replay: Replay | None = None
     left_out: str | None = None
 
@@ -45,7 +46,8 @@ def make_sample(prompt: Prompt, text: str, ids: list[int], tokenizer: Tokenizer,
     """`ids` are the generated ones. They are never tokenised again, and their text is found by decoding."""
     example = prompt.example
     spans, key = exact_question(example), exact_answer(text, example.question)
-    sample = Sample(example, text, is_right(text, example.answers), spans, key)
+    cut_off = ids[-1] not in tokenizer.stop_ids and "\n" not in tokenizer.decode(ids[-1:])
+    sample = Sample(example, text, is_right(text, example.answers), spans, key, cut_off)
     if not text.strip():
         return replace(sample, left_out="empty answer")
     if prompt.question_start is None or not spans:

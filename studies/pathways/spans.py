@@ -21,6 +21,8 @@ _QUOTED = re.compile(
     r"""(?<!\w)(?:["\u201c]([^"\u201d]{1,120})["\u201d]|['\u2018](\w.{0,120}?)['\u2019](?!\w))"""
 )
 _CONTRACTION = re.compile(r"(?:n['\u2019]t|['\u2019](?:m|re|ve|ll|d))$")
+# Not after an initial or a short title.
+_SENTENCE_END = re.compile(r"(?<=\w{3})[\"\u201d]?[.!?][\"\u201d]?(?=\s)")
 # What may stand between the parts of one name or date.
 _JOINT = re.compile(r"\s+(?:(?:of the|of|de|da|del|la|le|van|von|der|&)\s+)?|\. ")
 
@@ -45,17 +47,21 @@ def exact_question(example: Example) -> list[Span]:
         return [] if None in found else sorted(span for span in found if span)
     if subject := _last_place(example.metadata.get("subject", ""), question):
         return sorted([subject, *_outside(_content_words(question), [subject])])
-    if entities := _entities(question, opens_sentence=True):
+    entities = _entities(question, opens_sentence=True)
+    # In a question without capitals, a number is not the subject.
+    if any(not question[start].isdigit() for start, _ in entities):
         return sorted([*entities, *_outside(_content_words(question), entities)[:1]])
     return _content_words(question)
 
 
 def exact_answer(answer: str, question: str) -> Span | None:
-    """The key entity.
+    """The key entity of the first sentence.
 
     The first name, number or title with a word that the question lacks. Else the last such content word.
     Else, where the answer only picks from the question, its first entity or word.
     """
+    if sentence_end := _SENTENCE_END.search(answer):
+        answer = answer[: sentence_end.end()]
     asked = {answer_word.casefold() for answer_word in re.findall(r"\w+", question)} | FUNCTION_WORDS
 
     def new(spans: list[Span]) -> list[Span]:

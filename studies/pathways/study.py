@@ -11,18 +11,19 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from attention import ConfigError, origin_of, require
+from attention import ConfigError, require
 from datamodules.cache import digest
 from datamodules.qa import named_sets
 from datamodules.qa.prompts import Prompt
-from decoder import Decoder
 from lightning_modules.experiment.run_folder import RunFolder
-from lightning_modules.figures import write_csv
+from lightning_modules.figures import remove_figures, write_csv
 from lightning_modules.files import replacing
 from lightning_modules.loggers import WandbLog, default_project
 from lightning_modules.models import StoredModel, open_model
 from lightning_modules.settings import flatten
+from lightning_modules.trainer import cluster_environment
 from studies.pathways.analysis import Findings, analyse
+from studies.pathways.figures import FIGURES
 from studies.pathways.report import write_report
 from studies.pathways.settings import Settings
 from studies.pathways.stages import Stages
@@ -47,11 +48,11 @@ def run_pathways(settings: Settings, run_dir: str | None = None) -> tuple[Path, 
         findings: dict[tuple[str, str], Findings] = {}
         for name, model in models.items():
             decoder = model.load(fabric.device, settings.kernel)
-            identity = _identity(decoder, settings)
+            identity = digest([model.digest(), settings.precision])
             for dataset, asked in prompts[name].items():
                 stages = Stages(fabric, folder.path / "stages" / dataset, f"{Path(name).name} on {dataset}")
                 findings[name, dataset] = analyse(
-                    Subject(decoder, model.tokenizer, identity, stages, settings), asked
+                    Subject(decoder, model.tokenizer, identity, stages, settings), asked, model.trained_on
                 )
             del decoder
         return folder.path, _conclude(
@@ -84,18 +85,12 @@ def _launch(settings: Settings) -> Fabric:
             devices=settings.devices,
             num_nodes=nodes if settings.devices > 1 else 1,
             precision=settings.precision,
+            plugins=cluster_environment(),
         )
     except (MisconfigurationException, RuntimeError, ValueError) as error:
         raise ConfigError(f"--devices and --accelerator cannot work here: {error}") from error
     fabric.launch()
     return fabric
-
-
-def _identity(decoder: Decoder, settings: Settings) -> str:
-    """By content, since a run folder's weights change while its name stays."""
-    sums = [int(t.detach().flatten().view(torch.int32).sum()) for t in decoder.parameters()]
-    origin = origin_of(decoder.architecture.attention.name)
-    return digest([decoder.architecture.to_dict(), sums, origin and origin.digest, settings.precision])
 
 
 def _conclude(
@@ -113,6 +108,7 @@ def _conclude(
     samples = joined({key: one.samples for key, one in findings.items()}, [])
     with replacing(folder.path / "samples.parquet") as file:
         samples.to_parquet(file, index=False)
+    remove_figures(folder.path, FIGURES)
     write_csv(tables["delta_p"], folder.path / "delta_p.csv")
     models: dict[str, dict[str, Any]] = {name: {} for name in settings.models}
     for (model, dataset), one in findings.items():

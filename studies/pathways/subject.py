@@ -56,7 +56,8 @@ class Subject:
             for n, one in zip(batch, part, strict=True)
         }
         return [
-            make_sample(prompt, *said[n], self.tokenizer, settings.token) for n, prompt in enumerate(prompts)
+            make_sample(prompt, said[n][0], said[n][1], self.tokenizer, settings.token)
+            for n, prompt in enumerate(prompts)
         ]
 
     def replay(

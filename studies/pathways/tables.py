@@ -1,12 +1,11 @@
 """The summary's numbers as tables to read."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from studies.page import Table
 from studies.pathways.effects import GROUPS
-from studies.pathways.figures import NAMES
+from studies.pathways.figures import NAMES, short_name
 
 Entry = Mapping[str, Any]
 Entries = Mapping[str, Entry]
@@ -15,7 +14,7 @@ Entries = Mapping[str, Entry]
 def entries_of(models: Mapping[str, Entries]) -> dict[str, Entry]:
     """Each set's summary by its name, and the model's where there are several."""
     return {
-        dataset if len(models) == 1 else f"{dataset}, {model if _clash(models) else Path(model).name}": entry
+        dataset if len(models) == 1 else f"{dataset}, {short_name(model, models)}": entry
         for model, datasets in models.items()
         for dataset, entry in datasets.items()
     }
@@ -25,13 +24,21 @@ def counts(entries: Entries) -> Table:
     def rows(entry: Entry) -> Iterable[Sequence[Any]]:
         left_out = [f"{why}: {n['right']} right, {n['wrong']} wrong" for why, n in entry["left_out"].items()]
         layers = ", ".join(map(str, entry.get("layers_by_fold", []))) or f"Left out: {entry['refused']}."
-        sizes = (entry["examples"], entry["right"], entry["right_with_gold_in_question"])
+        sizes = (
+            entry["examples"],
+            entry["right"],
+            entry["right_with_gold_in_question"],
+            entry["right_with_gold_in_key"],
+            entry["cut_off"],
+        )
         yield *sizes, f"{entry['accuracy']:.3f}", "; ".join(left_out) or "none", layers
 
     columns = (
         "questions",
         "right",
-        "of those, gold in the question",
+        "of those, echoes",
+        "gold in the key",
+        "cut off",
         "accuracy",
         "samples left out",
         "layer of each fold",
@@ -72,15 +79,20 @@ def aucs(entries: Entries, key: str | None = None) -> Table:
             )
             within = found.get("auc_within_relations", {}).get(method)
             row = (method.replace("_", " "), f"{value:.3f} ({_range(found['auc_ci95'][method], '.3f')})", gap)
-            yield row if key else (*row, _number(within, ".3f"))
+            yield (
+                row
+                if key
+                else (*row, _number(within, ".3f"), _number(found["auc_without_echoes"][method], ".3f"))
+            )
 
     columns = (
         "method",
         "AUC (95%)",
         f"minus the {'gate' if key else 'probe'}'s (paired 95%)",
         "within relations",
+        "without echoes",
     )
-    return _table(entries, key, columns[: 3 if key else 4], rows)
+    return _table(entries, key, columns[: 3 if key else 5], rows)
 
 
 def boundary(entries: Entries) -> Table:
@@ -121,6 +133,7 @@ _EFFECT = ("n", "Delta P (95%)", "flips to wrong", "to right")
 def _effect(found: Entry) -> tuple[Any, ...]:
     interval = _range((found["low"], found["high"]), ".1f")
     change = _number(found["delta_p"], ".1f") + (f" ({interval})" if interval else "")
+    change += ", too few" * bool(found["n"] and found.get("too_small"))
     return found["n"], change, found["flips_to_wrong"], found["flips_to_right"]
 
 
@@ -130,19 +143,14 @@ def _table(
     columns: Sequence[str],
     rows: Callable[[Entry], Iterable[Sequence[Any]]],
 ) -> Table:
-    parts = {label: entry.get(key) if key else entry for label, entry in entries.items()}
-    parts = {label: part for label, part in parts.items() if part and not (key and "refused" in part)}
+    found = {label: entry.get(key, {}) if key else entry for label, entry in entries.items()}
+    parts = {label: part for label, part in found.items() if part and not (key and "refused" in part)}
     cells = [
         [label if n == 0 else "", *map(str, row)]
         for label, part in parts.items()
         for n, row in enumerate(rows(part))
     ]
     return Table(("set", *columns), cells)
-
-
-def _clash(models: Iterable[str]) -> bool:
-    names = [Path(model).name for model in models]
-    return len(set(names)) < len(names)
 
 
 def _number(value: float | None, form: str) -> str:

@@ -14,9 +14,10 @@ from studies.report.results import Outcomes, Results
 from studies.report.scaling import Scaling
 from studies.statistics import frontier
 from studies.style import colour_of, line_styles, log_axis
-from studies.sweep.plan import axis_name, spelled
+from studies.sweep.plan import ATTENTION, axis_name, spelled
 from studies.sweep.sizing import ASPECT_RATIO, FFN_RATIO, HEAD_DIM, SHAPE_AXES
 
+NAMES = ("loss_curves", "quality_against_cache", "axes", "shape", "size_law")
 MAX_CURVES = 10
 LOSS = "validation loss (nats per token)"
 SHAPE_LABELS = {
@@ -31,45 +32,58 @@ def draw_loss_curves(results: Results) -> Path | None:
     points = results.finished
     if len(points) > MAX_CURVES:
         by_loss = sorted(points, key=lambda one: one.mean("val_loss") or 0, reverse=True)
-        best = {one.point.arm: one for one in by_loss}
-        points = [one for one in points if best[one.point.arm] is one][:MAX_CURVES]
+        best = {one.point.family: one for one in by_loss}
+        points = [one for one in points if best[one.point.family] is one][:MAX_CURVES]
     if not points:
         return None
     validated = all(len(_curves(results, one, "val_loss")) > 2 for one in points)
     key, name = ("val_loss", LOSS) if validated else ("train_loss", "training loss (nats per token)")
-    figure, (left, right) = new_figure(2)
+    if validated and not results.one_scale:
+        key, name = "val_bpb", "bits per byte"
+    paired = validated or results.one_scale
+    figure, row = new_figure(1 + paired)
     styles = line_styles({one.point.label: one.point.attention for one in points})
     numbers = []
     for one in points:
-        curves, style = (
-            _curves(results, one, key),
-            styles[one.point.label] | ({} if validated else {"marker": ""}),
-        )
-        gaps = (curves - _curves(results, results.reference(one), key)).dropna(axis=1, how="all").dropna()
-        for axes, what, frame in ((left, key, curves), (right, "difference", gaps)):
-            band = pandas.DataFrame(
-                {"mean": frame.mean(axis=1), "low": frame.min(axis=1), "high": frame.max(axis=1)}
+        style: dict[str, Any] = styles[one.point.label] | ({} if validated else {"marker": ""})
+        curves, tokens = _curves(results, one, key), _curves(results, one, "tokens").mean(axis=1)
+        reference = results.reference(one)
+        # Equal steps stand for equal training only where their batches are as large.
+        theirs = _curves(results, reference, key) if _step_tokens(one) == _step_tokens(reference) else np.nan
+        gaps = (curves - theirs).dropna(axis=1, how="all").dropna(how="all")
+        for axes, what, frame in zip(row, (key, "difference"), (curves, gaps), strict=False):
+            band = (
+                frame.T.agg(["mean", "min", "max"]).T
+                if len(frame)
+                else pandas.DataFrame(columns=["mean", "min", "max"], dtype=float)
             )
-            axes.plot(band.index, band["mean"], label=literal(one.point.label), **style)
+            band.insert(0, "tokens", tokens.reindex(band.index))
+            axes.plot(band["tokens"], band["mean"], label=literal(one.point.label), **style)
             axes.fill_between(
-                band.index, band["low"], band["high"], color=style["color"], alpha=0.15, linewidth=0
+                band["tokens"], band["min"], band["max"], color=style["color"], alpha=0.15, linewidth=0
             )
-            numbers.append(band.reset_index().assign(point=one.point.label, quantity=what))
-    for axes, label in ((left, name), (right, f"difference from {literal(results.plan.baseline)}")):
+            numbers.append(
+                band.rename_axis("step").reset_index().assign(point=one.point.label, quantity=what)
+            )
+    for axes, label in zip(row, (name, "difference from the baseline"), strict=False):
         axes.set(xlabel="training tokens", ylabel=label)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    left.legend(frameon=False, fontsize=8)
+    figure.legend(*row[0].get_legend_handles_labels(), frameon=False, fontsize=8, loc="outside right upper")
     return save_figure(figure, pandas.concat(numbers), results.folder / "loss_curves")
 
 
 def _curves(results: Results, one: Outcomes, key: str) -> pandas.DataFrame:
-    """By tokens, with a column for each finished seed."""
+    """By step, with a column for each finished seed."""
     columns = {}
     for seed in one.summaries:
         path = results.folder / one.point.runs[seed] / "metrics.csv"
         logged = pandas.read_csv(path) if path.exists() else pandas.DataFrame()
-        columns[seed] = logged.reindex(columns=["tokens", key]).dropna().set_index("tokens")[key]
-    return pandas.DataFrame(columns, dtype=float).rename_axis("tokens")
+        columns[seed] = logged.reindex(columns=["step", key]).dropna().set_index("step")[key]
+    return pandas.DataFrame(columns, dtype=float)
+
+
+def _step_tokens(one: Outcomes) -> float:
+    return float(one.point.tokens / one.point.settings["trainer"]["max_steps"])
 
 
 def draw_quality_against_cache(results: Results) -> Path | None:
@@ -77,7 +91,7 @@ def draw_quality_against_cache(results: Results) -> Path | None:
     if not results.finished:
         return None
     numbers = pandas.DataFrame(
-        {"point": one.point.label, "arm": one.point.arm}
+        {"point": one.point.label, "line": one.point.family}
         | {"cache_values_per_token": one.point.sizes["cache_values_per_token"]}
         | _spread(one, key)
         for one in results.finished
@@ -95,8 +109,8 @@ def draw_quality_against_cache(results: Results) -> Path | None:
         linewidth=1,
         label="frontier",
     )
-    styles = line_styles({one.point.arm: one.point.attention for one in results.finished})
-    for arm, part in numbers.groupby("arm", sort=False):
+    styles = line_styles({one.point.family: one.point.attention for one in results.finished})
+    for arm, part in numbers.groupby("line", sort=False):
         style = styles[str(arm)] | {"linestyle": "", "markersize": 6}
         _with_bars(axes, part["cache_values_per_token"], part, label=literal(str(arm)), **style)
     axes.set(xlabel="cached values per token", ylabel="bits per byte" if key == "val_bpb" else LOSS)
@@ -111,7 +125,11 @@ def draw_axes(results: Results) -> Path | None:
     panels: dict[str, dict[str, list[Outcomes]]] = defaultdict(lambda: defaultdict(list))
     for one in results.finished:
         for axis, value in one.point.axes.items():
-            if axis not in SHAPE_AXES and not isinstance(value, dict | list) and one.values(key):
+            if (
+                axis not in (*SHAPE_AXES, ATTENTION)
+                and not isinstance(value, dict | list)
+                and one.values(key)
+            ):
                 panels[axis][one.point.label_without(axis)].append(one)
     if not panels:
         return None

@@ -21,7 +21,10 @@ def _about_arms(results: Results) -> str:
     key = "val_loss" if results.one_scale else "val_bpb"
     quantity, unit = ("validation loss", "nats") if results.one_scale else ("bits per byte", "bits")
     compared = [(one, found) for one in results.finished if (found := results.difference(one, key))]
-    baseline = results.plan.baseline
+    baseline = results.baseline
+    if len(results.points) == len(results.finished) == 1:
+        loss = results.points[0].mean("val_loss")
+        return f"{baseline} reaches a validation loss of {loss:.3f}{_noise(results, key, unit)}"
     if not compared:
         return f"No point has a finished run that pairs with one of {baseline}, by seed and validation text"
     best, gap = min(compared, key=lambda pair: pair[1].mean)

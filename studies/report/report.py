@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from lightning_modules.experiment.run_folder import RunFolder
-from lightning_modules.figures import write_csv
+from lightning_modules.figures import remove_figures, write_csv
+from studies.diversity.figures import RANK_FIGURES
 from studies.page import Section, Table, write_page
 from studies.report import figures
 from studies.report.finding import finding
 from studies.report.results import Outcomes, Results
 from studies.report.scaling import Scaling, fit_scaling
-from studies.sweep.plan import PLAN_FILE
 from studies.sweep.sizing import MEASURES
 from studies.sweep.worker import DIVERGED, FAILED, FINISHED
 
@@ -41,6 +41,7 @@ class Report:
 def write_report(folder: Path) -> Report:
     results = Results.read(folder)
     scaling = fit_scaling(results)
+    remove_figures(folder, figures.NAMES)
     problems = [
         (one.point.label, str(seed), state, message)
         for one in results.points
@@ -78,6 +79,8 @@ def _row(results: Results, one: Outcomes) -> list[str]:
         difference += " ({:+.4f} to {:+.4f})".format(*gap.interval)
     verdicts = ["baseline" if one is results.reference(one) else gap.verdict if gap else ""]
     verdicts += [f"{one.count(status)} {status}" for status in (DIVERGED, FAILED) if one.count(status)]
+    if gap and not results.baseline.startswith(results.reference(one).point.label):
+        verdicts[0] += f" (against {results.reference(one).point.label})"
     sizes, done = one.point.sizes, one.count(FINISHED)
     return [
         one.point.label,
@@ -116,9 +119,14 @@ def _sections(results: Results, scaling: Scaling | None, report: Report) -> list
         warning = "These are left out of the means, which may flatter their points."
         sections.append(Section("Runs that diverged or failed", [warning], tables=[report.problems]))
     sections += [Section(title, text, [figure]) for title, text, figure in drawn if figure]
-    ranks = sorted((results.folder / DIVERSITY_FOLDER).glob("effective_rank_*.png"), reverse=True)
-    # Figures older than the plan may show runs that it no longer has.
-    if ranks and ranks[0].stat().st_mtime >= (results.folder / PLAN_FILE).stat().st_mtime:
+    measured = RunFolder(results.folder / DIVERSITY_FOLDER)
+    planned = {Path(name).name for one in results.points for name in one.point.runs.values()}
+    # It may be that of an earlier plan.
+    if (
+        measured.summary.exists()
+        and {Path(path).name for path in measured.read_summary()["paths"]} <= planned
+    ):
+        ranks = [path for name in RANK_FIGURES if (path := measured.path / f"{name}.png").exists()]
         caution = (
             "Untrained weights can reach the ceiling too, so read each line against its untrained value."
         )
@@ -132,9 +140,10 @@ def _method(results: Results) -> list[str]:
         "loss" if results.one_scale else "bits per byte, since the points were validated on different tokens"
     )
     text = [
-        f"Differences are in {unit}: a point minus {plan.baseline} on the same seed, with Student's t "
+        f"Differences are in {unit}: a point minus {results.baseline} on the same seed, with Student's t "
         "interval over the seeds. The intervals are not corrected for the number of points.",
-        f"Arms agree within 1% in {MEASURES[plan.match.params]}, by their {plan.match.vary}."
+        f"Each point agrees with its baseline within 1% in {MEASURES[plan.match.params]}, by its "
+        f"{plan.match.vary}."
         if plan.match
         else "Sizes were not matched to the baseline's.",
     ]

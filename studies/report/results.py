@@ -83,6 +83,12 @@ class Results:
         """Whether all losses are over the same tokens."""
         return len({_tokens(summary) for one in self.finished for summary in one.summaries.values()}) <= 1
 
+    @property
+    def baseline(self) -> str:
+        """What the points are compared with, in words."""
+        labels = {self.reference(one).point.label for one in self.points}
+        return labels.pop() if len(labels) == 1 else f"{self.plan.baseline} at the same settings"
+
     def reference(self, one: Outcomes) -> Outcomes:
         return self.points[one.point.reference]
 

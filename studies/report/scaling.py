@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import pandas
 
+from lightning_modules.settings import flatten
 from studies.report.results import Outcomes, Results
 from studies.statistics import PowerLaw, fit_power_law, frontier
 from studies.sweep.sizing import ASPECT_RATIO, FFN_RATIO, HEAD_DIM, SHAPE_AXES
 
+SIZES = ("model.shape.", "trainer.max_steps")
 PAPERS_COMPUTE_EXPONENT = 0.050
 
 
@@ -50,12 +52,18 @@ class Scaling:
 
 
 def fit_scaling(results: Results) -> Scaling | None:
-    """None unless the sweep has shape axes, or one attention at sizes that give a fit."""
+    """None unless the sweep has shape axes, or only sizes that give a fit."""
     shaped = [one for one in results.finished if one.point.axes.keys() & set(SHAPE_AXES)]
     plain = [one for one in results.finished if not one.point.axes.keys() & set(SHAPE_AXES)]
-    if not results.one_scale or (not shaped and len({one.point.attention for one in plain}) != 1):
+    families = defaultdict(list)
+    for one in plain:
+        settings = flatten(one.point.settings).items()
+        families[repr([pair for pair in settings if not pair[0].startswith(SIZES)])].append(one)
+    # A law holds among points that differ in nothing but their size and their budget.
+    plain = max(families.values(), key=len, default=[])
+    if not results.one_scale or (not shaped and len(families) != 1):
         return None
-    budget = max(one.point.tokens for one in results.finished)
+    budget = max((one.point.tokens for one in plain), default=0)
     sizes = [one for one in plain if one.point.tokens == budget]
     law = fit_power_law([_size(one) for one in sizes], [_loss(one) for one in sizes])
     if not shaped and not law:

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,16 @@ from lightning_modules.errors import InterruptedRun, RunError
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.files import write_text
 from studies.sweep.plan import Plan
-from studies.sweep.worker import DIVERGED, FAILED, FAILURE, FINISHED, Run, record_failure, status_of
+from studies.sweep.worker import (
+    DIVERGED,
+    FAILED,
+    FAILURE,
+    FINISHED,
+    Run,
+    Submitted,
+    record_failure,
+    status_of,
+)
 
 POLL_SECONDS = 0.2
 # `python -m` would otherwise import a user's own attention.py from the working folder.
@@ -74,15 +83,12 @@ def execute(plan: Plan, folder: Path, jobs: int = 1, slurm: Slurm | None = None)
 def _runs(plan: Plan, folder: Path) -> list[Run]:
     """Seed by seed, so that a half-finished sweep already compares all arms."""
     group = folder.resolve().name
-    found = {
-        name: (
-            turn,
-            point.settings | {"seed_everything": seed, "run_dir": str(folder / name), "wandb_group": group},
-        )
-        for point in plan.points
-        for turn, (seed, name) in enumerate(point.runs.items())
-    }
-    return [Run(settings) for _, settings in sorted(found.values(), key=lambda pair: pair[0])]
+    found: dict[str, tuple[int, Run]] = {}
+    for point in plan.points:
+        for turn, (seed, name) in enumerate(point.runs.items()):
+            own = {"seed_everything": seed, "run_dir": str(folder / name), "wandb_group": group}
+            found.setdefault(name, (turn, Run(point.settings | own, point.inputs)))
+    return [run for _, run in sorted(found.values(), key=lambda pair: pair[0])]
 
 
 def _in_this_process(runs: list[Run]) -> Iterator[Run]:
@@ -131,7 +137,7 @@ def _shares(jobs: int, runs: list[Run]) -> list[dict[str, str]]:
 
 
 def _start(run: Run, share: dict[str, str]) -> "subprocess.Popen[bytes]":
-    write_text(path := run.folder / "job.json", json.dumps(run.settings))
+    write_text(path := run.folder / "job.json", json.dumps(asdict(run)))
     command = [sys.executable, "-m", "studies.sweep.worker", str(path)]
     with (run.folder / "log.txt").open("ab") as log:
         # In a session of its own, so that Ctrl-C reaches it once, through the sweep.
@@ -159,13 +165,13 @@ def _on_cluster(runs: list[Run], folder: Path, slurm: Slurm) -> Iterator[Run]:
             trainer = run.settings["trainer"]
             gpus = 0 if slurm.cluster == "local" or trainer["accelerator"] == "cpu" else run.devices
             wanted = {"nodes": trainer["num_nodes"], "tasks_per_node": run.devices, "gpus_per_node": gpus}
-            wanted |= {"name": folder.resolve().name, "timeout_min": 240}
+            wanted |= {"name": folder.resolve().name, "timeout_min": 240, "cpus_per_task": 4}
             wanted |= {
                 f"{slurm.cluster}_setup": [f"export {key}={value}" for key, value in SAFE_PATH.items()]
             }
             try:
                 executor.update_parameters(**wanted | slurm.parameters)
-                active.append((run, executor.submit(run)))
+                active.append((run, executor.submit(Submitted(run))))
             except (NameError, ValueError, AssertionError, submitit.core.utils.FailedJobError) as error:
                 raise ConfigError(f"submitit refused the job: {error}") from error
         while active:

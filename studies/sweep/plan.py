@@ -11,6 +11,7 @@ from typing import Any
 from attention import ConfigError, PluginError, require
 from datamodules import DataError
 from datamodules.cache import digest
+from datamodules.qa import named_sets
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.runs import rehearse
 from lightning_modules.files import write_text
@@ -19,6 +20,7 @@ from studies.sweep.file import Arm, SweepFile
 from studies.sweep.sizing import SHAPE_AXES, Match, Sizer
 
 FORMAT = 1
+ATTENTION = "model.attention.name"
 PLAN_FILE = "plan.json"
 # These leave a run's result as it is. A plugin counts by its code, and text by its tokens.
 INCIDENTAL = (
@@ -37,6 +39,7 @@ class Point:
         sizes: `describe`'s counts, and the shape.
         tokens: Positions that one run trains on.
         runs: Each seed's folder, inside the sweep's.
+        inputs: A digest of the plugin's code, the tokens and the first weights, which a run checks.
         reference: The index of the baseline's point that this one is compared with.
     """
 
@@ -46,11 +49,17 @@ class Point:
     sizes: dict[str, int]
     tokens: int
     runs: dict[int, str] = field(default_factory=dict)
+    inputs: str = ""
     reference: int = 0
 
     @property
     def attention(self) -> str:
         return str(self.settings["model"]["attention"]["name"])
+
+    @property
+    def family(self) -> str:
+        """The arm, told apart by attention where that is an axis."""
+        return f"{self.arm} {self.attention}" if ATTENTION in self.axes else self.arm
 
     @property
     def label(self) -> str:
@@ -120,13 +129,15 @@ def make_plan(sweep: SweepFile, folder: Path | None) -> Plan:
         reference = cell.reference_among(cells)
         with cell.named():
             experiment = cell.sized(cells[reference])
+            cell.require_axes_in(experiment)
             rehearse(experiment, prepare)
             point = _point(cell, experiment)
-            identity = _identity(experiment, defaults, prepare)
+            inputs = inputs_of(experiment) if prepare else ""
+            identity = _identity(experiment, defaults, inputs)
         # Points that are the same experiment share their runs, whatever they are called.
         name = names.setdefault(identity, re.sub(r"[^\w.=+-]+", "-", point.label)[:80])
         runs = {seed: f"runs/{name}-seed{seed}-{identity}" for seed in cell.arm.seeds}
-        points.append(replace(point, runs=runs, reference=reference))
+        points.append(replace(point, runs=runs, inputs=inputs, reference=reference))
     return Plan(points, sweep.baseline, sweep.match, sweep.diversity)
 
 
@@ -154,7 +165,8 @@ class _Cell:
     def reference_among(self, cells: list["_Cell"]) -> int:
         """The baseline's point that agrees on most axes. Along its own axes, the baseline has its first."""
         own = self.arm.settings if self.arm.name == self.sweep.baseline else {}
-        shared = [(key, value) for key, value in self.axes.items() if key not in own]
+        settings = flatten(self.experiment.settings) | self.arm.settings | self.axes
+        shared = [(key, value) for key, value in settings.items() if key not in own]
         candidates = [index for index, cell in enumerate(cells) if cell.arm.name == self.sweep.baseline]
         return max(candidates, key=lambda index: sum(pair in cells[index].axes.items() for pair in shared))
 
@@ -163,7 +175,7 @@ class _Cell:
         if not match and not self.move:
             return self.experiment
         sizer = self._sizer()
-        owner = reference._sizer() if match else sizer
+        owner = reference._sizer() if match and self.arm.name != self.sweep.baseline else sizer
         target = owner.size(owner.architecture.shape)
         shape = (
             sizer.moved(*self.move, target) if self.move else sizer.matched(target, (match or Match()).vary)
@@ -171,6 +183,17 @@ class _Cell:
         before = asdict(sizer.architecture.shape)
         changes = {key: value for key, value in asdict(shape).items() if value != before[key]}
         return self._experiment({"model.shape": changes}) if changes else self.experiment
+
+    def require_axes_in(self, experiment: Experiment) -> None:
+        """A point must be what its label says."""
+        settings = flatten(experiment.settings)
+        for key, value in self.axes.items():
+            if key.startswith(("model.shape.", "model.attention.")) and key != ATTENTION:
+                require(
+                    isinstance(value, dict) or settings.get(key) == value,
+                    f"{key} does not reach the run, since `match`, a shape axis or the arm's attention "
+                    "replaces it.",
+                )
 
     def _sizer(self) -> Sizer:
         model = self.experiment.model
@@ -183,6 +206,8 @@ class _Cell:
             for key, value in (*shared.items(), *self.arm.settings.items())
             if key not in SHAPE_AXES
         ]
+        # Naming an attention discards earlier arguments, and those in `set` are then meant for the arm's.
+        layers.sort(key=lambda layer: ATTENTION in self.sweep.shared or ATTENTION not in layer)
         # One device unless more are asked for: the others are there for other runs.
         configs = ["--trainer.devices=1", *(f"--config={name}" for name in self.sweep.base)]
         return Experiment(configs, overrides=[*layers, solved])
@@ -200,18 +225,28 @@ def _point(cell: _Cell, experiment: Experiment) -> Point:
     return Point(cell.arm.name, cell.axes, experiment.settings, sizes, tokens)
 
 
-def _identity(experiment: Experiment, defaults: Mapping[str, Any], prepared: bool) -> str:
+def inputs_of(experiment: Experiment) -> str:
+    """What a result depends on beyond the settings, by content. The text must be set up."""
+    model, sets = (
+        experiment.model,
+        named_sets(experiment.settings["qa"], limit=experiment.settings["qa_limit"]),
+    )
+    found = [model.origin and model.origin.digest, model.data.fingerprint()]
+    found += [model.pretrained.digest()] if model.pretrained else []
+    found += [digest(repr(questions.examples())) for questions in sets.values()]
+    return json.dumps(found)
+
+
+def _identity(experiment: Experiment, defaults: Mapping[str, Any], inputs: str) -> str:
     """Defaults are left out, so that a later release's new settings do not orphan finished runs."""
     model = experiment.model
     settings = {
         key: value
         for key, value in flatten(experiment.settings).items()
-        if value != defaults.get(key) and not (prepared and key in INCIDENTAL)
+        if value != defaults.get(key) and not (inputs and key in INCIDENTAL)
     }
     shape = model.architecture.shape
     settings |= {"model.shape.head_dim": shape.head_size, "model.shape.ffn_width": shape.ffn_size}
     if model.architecture.layer_groups.size < 2:
         settings = {key: value for key, value in settings.items() if not key.startswith("model.layer_groups")}
-    return digest([settings, model.origin and model.origin.digest, prepared and model.data.fingerprint()])[
-        :10
-    ]
+    return digest([settings, *json.loads(inputs or "[]")])[:10]

@@ -5,16 +5,20 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_modules.errors import DivergedError, InterruptedRun
+from lightning_modules.errors import DivergedError, InterruptedRun, RunError
 from lightning_modules.experiment import Experiment, fit
 from lightning_modules.experiment.runs import quieten_lightning
 from lightning_modules.files import write_text
+from studies.sweep.plan import inputs_of
 
+# For SLURM to requeue or kill a job that it has signalled.
+GRACE_SECONDS = 600
 FAILURE = "failure.json"
 FINISHED, DIVERGED, FAILED, STARTED, WAITING = "finished", "diverged", "failed", "unfinished", "waiting"
 
@@ -38,6 +42,7 @@ class Run:
     """All of a `fit`'s settings. Calling it trains, and leaves a failure in the run's folder."""
 
     settings: dict[str, Any]
+    inputs: str
 
     @property
     def folder(self) -> Path:
@@ -52,7 +57,12 @@ class Run:
     def __call__(self) -> None:
         quieten_lightning()
         try:
-            fit(Experiment(overrides=self.settings))
+            experiment = Experiment(overrides=self.settings)
+            experiment.datamodule.setup("fit")
+            # A run may start hours after it was planned.
+            if inputs_of(experiment) != self.inputs:
+                raise RunError("Its plugin, text or pretrained model has changed since the sweep began.")
+            fit(experiment)
         except InterruptedRun:
             raise
         except Exception as error:  # Whatever ended this run must not end the others.
@@ -62,6 +72,22 @@ class Run:
                 raise  # The launcher then ends the ranks that would wait for this one.
             message = str(error) if diverged else f"{type(error).__name__}: {error}"
             record_failure(self.folder, DIVERGED if diverged else FAILED, message[:2000])
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """A run as a job of submitit's."""
+
+    run: Run
+
+    def __call__(self) -> None:
+        try:
+            self.run()
+        except InterruptedRun as stop:
+            # The run has saved, and submitit has its handlers back. Ending now would count as a result.
+            os.kill(os.getpid(), stop.status - 128)
+            time.sleep(GRACE_SECONDS)
+            raise
 
     def checkpoint(self) -> Any:
         """submitit calls this at a time limit or a preemption. The same run then resumes."""
@@ -79,6 +105,6 @@ def _stop_with_the_sweep() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
     try:
-        Run(json.loads(Path(sys.argv[1]).read_bytes()))()
+        Run(**json.loads(Path(sys.argv[1]).read_bytes()))()
     except InterruptedRun as stop:
         sys.exit(stop.status)

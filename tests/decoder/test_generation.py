@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -5,6 +7,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from attention import ConfigError
 from decoder import LayerGroups, Sampling
 from decoder.generation import generate_ids
+from decoder.prefill import prefill
 from tests.models import every_variant, random_ids, tiny_decoder
 
 # Id 0 pads, and is also a real token here, as where the pad token is the end token.
@@ -38,11 +41,36 @@ def test_a_padded_batch_that_loses_rows_equals_lone_uncached_prompts(variant, se
     assert found == [uncached(decoder, prompt, count) for prompt, count in zip(PROMPTS, lengths, strict=True)]
 
 
+@every_variant
+@pytest.mark.parametrize("layout", ["tree", "side by side", "windowed"])
+@torch.no_grad()
+def test_shared_prefixes_and_scored_continuations_equal_lone_passes(variant, layout, monkeypatch):
+    monkeypatch.setattr("decoder.prefill.MAX_TREE_TOKENS", 0 if layout == "side by side" else 100)
+    window = [3, None] if layout == "windowed" else None
+    decoder = tiny_decoder(variant, layers=4, layer_groups=LayerGroups(2, "cache"), window=window).double()
+    generator, passes = random.Random(0), []
+    decoder.blocks[0].register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    # From two ids, so that prompts and continuations often begin alike or are equal.
+    prompts, scored = (
+        [generator.choices([0, 1], k=generator.randint(n, 6)) for _ in range(9)] for n in (1, 0)
+    )
+    start = prefill(decoder, prompts, 2, scored)
+    assert passes == [1 if layout == "tree" else 9]
+    for prompt, more, nats in zip(prompts, scored, start.nats, strict=True):
+        scores = decoder(torch.tensor([prompt + more]))[0, len(prompt) - 1 :].log_softmax(-1)
+        assert nats == pytest.approx(-scores[range(len(more)), more].sum().item())
+    following = decoder(torch.full((9, 2), 7), cache=start.cache)
+    for row, prompt in enumerate(prompts):
+        torch.testing.assert_close(start.hidden[row], decoder.hidden(torch.tensor([prompt]))[0, -1])
+        torch.testing.assert_close(following[row], decoder(torch.tensor([[*prompt, 7, 7]]))[0, -2:])
+
+
 def test_finished_rows_leave_the_work():
     decoder, rows = tiny_decoder(), []
     decoder.blocks[0].register_forward_pre_hook(lambda _, inputs: rows.append(tuple(inputs[0].shape[:2])))
     collect(decoder, PROMPTS, 9, finished=lambda index, ids: len(ids) > index)
-    assert rows == [(4, 9), (3, 1), (2, 1), (1, 1)]
+    # The prompts are 17 tokens, none of which share a prefix.
+    assert rows == [(1, 17), (3, 1), (2, 1), (1, 1)]
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch():

@@ -1,9 +1,12 @@
 """Callbacks that watch or disturb a run. Ranks import them by their class paths."""
 
 import json
+import multiprocessing
 import os
 import resource
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -14,6 +17,8 @@ from attention import register
 from attention.variants.gqa import MultiHeadAttention
 from decoder import network
 from lightning_modules.shards import local
+
+KILL = "import os, sys; [os.kill(int(pid), int(sys.argv[1])) for pid in sys.argv[2:]]"
 
 
 def probe(name, **arguments):
@@ -29,6 +34,10 @@ class Signal(Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         if (trainer.fit_loop.epoch_loop.total_batch_idx, trainer.global_rank) == (self.batch, self.rank):
+            # As Ctrl-C and SLURM do, from outside and to the loader's workers too.
+            workers = [child.pid for child in multiprocessing.active_children() if child.daemon]
+            if workers:
+                subprocess.run([sys.executable, "-c", KILL, str(self.number), *map(str, workers)], check=True)
             os.kill(os.getpid(), self.number)
 
 

@@ -191,3 +191,10 @@ def test_a_full_disk_stops_every_rank_and_keeps_the_previous_checkpoint(lightnin
     assert "File too large" in output
     assert not list(Path("run/checkpoints").glob("*partial"))
     assert "Resuming at step 2" in lightning("fit", *flags).err
+
+
+def test_a_slurm_allocation_of_one_task_still_uses_every_device(lightning, tiny, monkeypatch):
+    for name, value in {"NTASKS": 1, "JOB_NAME": "job", "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    fit("ddp", *tiny, "--run_dir=run").finish()
+    assert summary("run")["world_size"] == 2

@@ -37,7 +37,9 @@ def test_planted_groups_and_their_layer_are_recovered():
     before, after = probes.logits(clean), probes.logits(knocked)
     assert list(probes.best_layers) == [1] * 5
     assert list(probes.at_best_layer(effects.flips(before, after))) == list(anchored)
-    table = effects.knockout_table(before, after, min_group=10, seed=0).set_index(["layer", "group"])
+    table = effects.knockout_table(before, after, probes.fold, min_group=10, seed=0).set_index(
+        ["layer", "group"]
+    )
     assert list(table["n"]) == [0, COUNT, COUNT, anchored.sum(), (~anchored).sum(), COUNT]
     assert list(table["too_small"]) == [True] + [False] * 5
     found = table.loc[1, "q_anchored"]
@@ -47,6 +49,16 @@ def test_planted_groups_and_their_layer_are_recovered():
         (anchored & ~right).sum(),
     )
     assert table.loc[(1, "a_anchored"), "delta_p"] == 0
+
+
+def test_the_size_of_delta_p_does_not_follow_the_regularisation():
+    right, _, clean, knocked = planted(different_probes=True)
+    # With one feature, regularisation can change nothing but a probe's scale.
+    clean, knocked, fold, found = clean[..., :1], knocked[..., :1], np.arange(COUNT) % 5, []
+    for strength in (1e-4, 1):
+        probes = Probes.of(fold, [fit_layer(clean[:, 1], right, fold, [strength], True)])
+        found.append(effects.delta_p(probes.logits(clean[:, 1:]), probes.logits(knocked[:, 1:])).mean())
+    assert found[0] == pytest.approx(found[1], rel=0.02)
 
 
 def test_delta_p_is_the_change_in_the_clean_predictions_probability():
@@ -89,9 +101,11 @@ def test_the_null_band_covers_independent_noise_in_about_95_percent_of_seeds(mon
     covered, gaps = [], []
     for seed in range(300):
         generator = np.random.default_rng(seed)
-        clean = generator.normal(0, 3, 200)
-        changed = clean + generator.normal(0, 3, 200)
-        bands = effects.null_bands(clean, changed, generator)
+        # Each fold's probe has a scale of its own.
+        fold = generator.integers(0, 3, 200)
+        clean = generator.normal(0, 1, 200) * 3.0**fold
+        changed = clean + generator.normal(0, 1, 200) * 3.0**fold
+        bands = effects.null_bands(clean, changed, fold, generator)
         found = {
             g: effects.effect(clean, changed, m)["delta_p"]
             for g, m in effects.groups_of(effects.flips(clean, changed)).items()
@@ -104,7 +118,7 @@ def test_the_null_band_covers_independent_noise_in_about_95_percent_of_seeds(mon
     assert np.mean(covered, axis=0) == pytest.approx(0.95, abs=0.035)
     assert max(gaps) < -40
     assert (
-        effects.null_bands(clean, -clean, generator)["all"]["null_low"]
+        effects.null_bands(clean, -clean, fold, generator)["all"]["null_low"]
         > effects.delta_p(clean, -clean).mean()
     )
 

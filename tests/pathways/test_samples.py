@@ -29,7 +29,7 @@ BYTES = Tokenizer.train([""], 257)
             {},
             ["sang", "Kiss You", "Band of Joy", "1978"],
         ),
-        ("when did the eagles win", {}, ["eagles", "win"]),
+        ("when did the eagles win in 2017", {}, ["eagles", "win", "2017"]),
         ("when did the eagles win", {"exact_question": ("The Eagles",)}, ["the eagles"]),
         ("when did the eagles win", {"exact_question": ("hawks",)}, []),
     ],
@@ -45,7 +45,7 @@ def test_exact_question(question, metadata, expected):
     [
         (" The capital of Utah is Salt Lake City. It", "Salt Lake City"),
         (" A man named John C. Maxwell. He", "John C. Maxwell"),
-        (" I'm a teacher.", "teacher"),
+        (" I'm a teacher. I live in Ohio.", "teacher"),
         (" Yes, it is in Idaho.", "Yes"),
         (" Utah", "Utah"),
         (" ...", None),

@@ -55,6 +55,7 @@ def test_every_experiment_runs_and_a_small_set_is_left_out(lightning, flags):
     assert "wrong answers, and a probe needs 20 of each" in small["refused"]
     assert small["refused"] in Path("out/report.html").read_text()
     assert "mine left out" in output
+    assert (found["trained_on"], "were fine-tuned on" in output) == (76, True)
     assert [name for name in EXPERIMENTS if "refused" in found[name] and name != "mixture"] == []
     # So few samples may not fill both experts. Planted data shows what they do.
     assert ("mixture_of_probes" in found["auc"]) != ("Mixture was refused on popqa: a fold's" in output)

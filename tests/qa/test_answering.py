@@ -63,13 +63,16 @@ def test_fine_tuning_lifts_em_and_the_report_says_what_was_trained_on(lightning,
         assert (scores["examples"], scores["accuracy"]) == (20, pytest.approx(sum(part) / 20))
     lightning("test", "--run_dir=tuned", "--data.split=validation", "--wandb=false")
     assert summary("tuned/test-popqa")["answer_ppl"] == pytest.approx(summary("tuned")["val_answer_ppl"])
+    lightning("test", "--run_dir=tuned", "--wandb=false")
+    assert [summary(f"tuned/{name}")["examples"] for name in ("test-popqa", "test-popqa-2")] == [2, 40]
 
 
 def test_the_loss_is_on_answer_tokens_only(lightning, base, tmp_path):
     rows = facts(9)
+    write_jsonl("train.jsonl", rows[:8])
+    write_jsonl("dev.jsonl", rows[8:])
     flags = [
-        *asking(base, write_jsonl("scored.jsonl", rows[8:])),
-        f"--data.train={write_jsonl('train.jsonl', rows[:8])}",
+        *asking(base, "*.jsonl"),
     ]
     lightning("fit", *flags, "--data.batch_size=8", "--trainer.max_steps=1", "--run_dir=run")
     decoder, tokenizer = load_model(base)

@@ -259,3 +259,15 @@ def test_files_named_for_splits_are_not_mixed(tmp_path):
     write_jsonl(tmp_path / "more.jsonl", rows)
     with pytest.raises(DataError, match=r"more\.jsonl is not named for a split"):
         read(tmp_path)
+
+
+def test_a_test_split_is_neither_validated_nor_trained_on(tmp_path):
+    rows = facts(30)
+    write_jsonl(tmp_path / "train.jsonl", rows[:22])
+    write_jsonl(tmp_path / "test.jsonl", rows[20:])
+    data = Questions(str(tmp_path))
+    assert [len(data.examples(split)) for split in ("train", "validation", "test", None)] == [19, 1, 10, 10]
+    write_jsonl(tmp_path / "dev.jsonl", rows[:5])
+    assert [example.id for example in Questions(str(tmp_path)).examples("train")] == [
+        f"q{n}" for n in range(5, 20)
+    ]

@@ -25,7 +25,7 @@ def made_up(folder, entries):
         point = Point(
             arm,
             axes,
-            {"model": {"attention": {"name": "mha"}}},
+            {"model": {"attention": {"name": "mha"}}, "trainer": {"max_steps": tokens}},
             sizes | {"flops_per_token": 6 * size},
             tokens,
         )

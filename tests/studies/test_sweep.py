@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from scipy import stats
 
 from lightning_modules.experiment.config_files import packaged_configs
 from lightning_modules.experiment.run_folder import RunFolder
-from studies.sweep import make_plan, read_sweep
+from studies.sweep import execute, make_plan, read_sweep
 from tests.processes import Job
 from tests.runs import ROOT, summary
 from tests.wandb_files import offline_runs
@@ -197,6 +198,34 @@ def test_shape_axes_hold_the_size(lightning):
     assert [(one["heads"], one["width"]) for one in points[4:]] == [(16, 128), (2, 128)]
 
 
+def test_arguments_in_set_reach_an_arm_that_names_another_attention(lightning):
+    points = planned(base="attention/lrkv", set={"model.attention.qk_norm": [False, True]})
+    assert [point.settings["model"]["attention"]["qk_norm"] for point in points] == [False, True] * 2
+
+
+def test_points_are_paired_and_matched_at_the_settings_that_they_share(lightning):
+    arms = {"mha": {"model.shape.layers": [1, 2]}, "mqa": {"model.attention": "mqa", "model.shape.layers": 2}}
+    _, mha, mqa = planned(arms, match={})
+    assert (mqa.reference, mha.sizes["ffn_width"]) == (1, 384)
+    assert mqa.sizes["params_non_embedding"] == pytest.approx(mha.sizes["params_non_embedding"], rel=0.01)
+
+
+def test_other_pretrained_weights_never_pass_for_the_planned_ones(lightning, tiny):
+    def pretrain(seed):
+        shutil.rmtree("start", ignore_errors=True)
+        lightning("fit", *tiny, "--run_dir=start", f"--seed_everything={seed}")
+
+    flags = [*tiny, "--model.pretrained=start"]
+    pretrain(0)
+    lightning(*written({"mha": {}}), *flags)
+    pretrain(1)
+    plan = make_plan(read_sweep("sweep.yaml", flags), Path("out"))
+    pretrain(2)
+    execute(plan, Path("out"))
+    assert "has changed since the sweep began" in lightning("report", "out").out
+    assert [row["status"] for row in results()] == ["failed"]
+
+
 def test_a_shared_axis_pairs_each_point_with_the_baseline_at_its_own_value(lightning):
     points = planned(set={"model.shape.layers": [1, 2]}, match={})
     assert [(point.label, point.reference) for point in points] == [
@@ -216,6 +245,10 @@ def test_a_shared_axis_pairs_each_point_with_the_baseline_at_its_own_value(light
         ({"seed": [0]}, "Did you mean seeds?"),
         ({"baseline": "mla"}, "`baseline` must name one of the arms (mha, mqa)"),
         ({"baseline": None}, "is missing"),
+        (
+            {"arms": TWO_ARMS | {"x": {"model.shape.ffn_width": [8, 16]}}, "match": {}},
+            "does not reach the run",
+        ),
         ({"seeds": [0, 0]}, "different whole numbers"),
         ({"match": {"params": "size"}}, "match.params is one of"),
         ({"match": {"param": "total"}}, "Did you mean params?"),
