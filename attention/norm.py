@@ -19,8 +19,15 @@ class RMSNorm(nn.RMSNorm):
             and self.eps
             and not torch.compiler.is_compiling()
         ):
+            if not torch.is_grad_enabled():
+                return _scaled(x, gain, self.eps)[0]
             return cast(Tensor, _OnCPU.apply(x, gain, self.eps))  # type: ignore[no-untyped-call]
         return functional.rms_norm(x, self.normalized_shape, gain, self.eps)
+
+
+def _scaled(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(gain)).add_(eps).rsqrt_()
+    return (x * scale).mul_(gain), scale
 
 
 class _OnCPU(torch.autograd.Function):
@@ -28,9 +35,9 @@ class _OnCPU(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(gain)).add_(eps).rsqrt_()
+        result, scale = _scaled(x, gain, eps)
         context.save_for_backward(x, gain, scale)
-        return cast(Tensor, (x * scale).mul_(gain))
+        return result
 
     @staticmethod
     @torch.autograd.function.once_differentiable

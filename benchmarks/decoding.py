@@ -73,7 +73,7 @@ def mla_decode_vs_transformers(machine: Machine) -> Ratio:
 
     def step(kernel: str, state: dict[str, Any]) -> None:
         model.config._attn_implementation = kernel
-        logits = model(state["ids"], past_key_values=state["cache"], logits_to_keep=1).logits
+        logits = model(state["ids"], cache=state["cache"], logits_to_keep=1).logits
         state["ids"] = logits.argmax(dim=-1)
 
     candidates: dict[str, Work] = {}

@@ -11,7 +11,7 @@ from benchmarks.turns import Machine, Ratio, noted
 from datamodules import PopQA, Tokenizer
 from datamodules.qa.prompts import Prompt
 from decoder import Decoder
-from decoder.prefill import pad_left
+from decoder.layout import pad_left
 from lightning_modules import complete, load_model
 from lightning_modules.answering import answer
 from studies.pathways import passes
@@ -26,8 +26,9 @@ TURNS = 3
 
 @cache
 def _setting(machine: Machine, source: str | None) -> tuple[Decoder, Tokenizer, Any, list[Prompt]]:
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, logging
 
+    logging.disable_progress_bar()
     decoder, tokenizer = load_model(MODEL, machine.device)
     questions = PopQA(source, limit=QUESTIONS)
     questions.use_tokenizer(tokenizer)

@@ -1,20 +1,14 @@
 """Reads a batch of prompts into a cache, computing each prefix that they share only once."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from attention import Cache, Mask, Tokens, require
-from decoder.architecture import Architecture
+from attention import Cache, Tokens, require
+from decoder.layout import Rows, lay_out, pad_left
 from decoder.loss import token_cross_entropy
 from decoder.network import Decoder
-
-Rows = Sequence[Sequence[int]]
-# A tree's mask is dense.
-MAX_TREE_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -31,57 +25,6 @@ class Prefill:
     nats: list[float]
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Rows of tokens as one pass takes them.
-
-    Attributes:
-        places: Where each row's tokens lie in `ids`, once that is flattened.
-    """
-
-    ids: Tensor
-    positions: Tensor | None
-    mask: Mask | None
-    places: list[list[int]]
-
-    @classmethod
-    def of(cls, rows: Rows, architecture: Architecture, device: torch.device) -> "Layout":
-        """As a tree of prefixes where that takes less work, else side by side."""
-        nodes: dict[tuple[int, int], int] = {}
-        paths = [
-            list(
-                accumulate(
-                    row, lambda parent, token: nodes.setdefault((parent, token), len(nodes)), initial=-1
-                )
-            )[1:]
-            for row in rows
-        ]
-        longest = max(map(len, rows))
-
-        def work(length: int) -> float:
-            """A token takes about 24 width^2 operations in a block's matrices, and 4 width for each key."""
-            return length * (1 + length / (6 * architecture.shape.width))
-
-        if (
-            any(architecture.windows)
-            or len(nodes) > MAX_TREE_TOKENS
-            or work(len(nodes)) >= len(rows) * work(longest)
-        ):
-            ids, positions = pad_left(rows)
-            places = [list(range(n * longest - len(row), n * longest)) for n, row in enumerate(rows, 1)]
-            return cls(ids.to(device), positions, None, places)
-        depths, unrelated = (
-            torch.empty(1, len(nodes), dtype=torch.long),
-            torch.ones(len(nodes), len(nodes), dtype=torch.bool),
-        )
-        for path in map(torch.tensor, paths):
-            # Parents come before their children, so the causal mask hides the rest of a path.
-            depths[0, path], unrelated[path[:, None], path] = torch.arange(len(path)), False
-        blocked = unrelated.to(device)
-        ids = torch.tensor([[token for _, token in nodes]], device=device)
-        return cls(ids, depths, Mask(blocked=(lambda query, heads: blocked,)), paths)
-
-
 @torch.no_grad()
 def prefill(decoder: Decoder, prompts: Rows, room: int, continuations: Rows | None = None) -> Prefill:
     """The cache has `room` for more tokens. Continuations are scored in the same pass, and are not kept."""
@@ -89,7 +32,7 @@ def prefill(decoder: Decoder, prompts: Rows, room: int, continuations: Rows | No
     device, architecture = decoder.head_weight.device, decoder.architecture
     continuations = continuations or [[] for _ in prompts]
     rows = [[*prompt, *more[:-1]] for prompt, more in zip(prompts, continuations, strict=True)]
-    layout, (ids, positions) = Layout.of(rows, architecture, device), pad_left(prompts)
+    layout, (ids, positions) = lay_out(rows, architecture, device), pad_left(prompts)
     cache = decoder.new_cache(ids.shape[1] + room)
     direct = layout.mask is None and all(len(more) < 2 for more in continuations)
     everything = cache if direct else Cache(layout.ids.shape[1], [None] * len(cache.slots))
@@ -118,11 +61,3 @@ def prefill(decoder: Decoder, prompts: Rows, room: int, continuations: Rows | No
         )
         nats = [float(part.sum()) for part in losses.cpu().split([len(more) for more in continuations])]
     return Prefill(hidden[[places[-1] for places in read]], cache, nats)
-
-
-def pad_left(rows: Rows) -> tuple[Tensor, Tensor | None]:
-    """Ids `[B, T]`, and positions that hide the padding whatever its id. None if there is no padding."""
-    longest = max(map(len, rows))
-    ids = torch.tensor([[0] * (longest - len(row)) + list(row) for row in rows])
-    padding = torch.tensor([longest - len(row) for row in rows])
-    return ids, (torch.arange(longest) - padding[:, None]).clamp(min=0) if padding.any() else None

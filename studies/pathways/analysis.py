@@ -130,8 +130,8 @@ class _Study:
         )
         summary["best_layer"] = int(probes.validation_auc.mean(axis=1).argmax())
         summary["layers_by_fold"] = probes.best_layers.tolist()
-        summary["strengths_by_fold"] = [
-            float(probes.strength[layer, held]) for held, layer in enumerate(probes.best_layers)
+        summary["penalties_by_fold"] = [
+            float(probes.penalty[layer, held]) for held, layer in enumerate(probes.best_layers)
         ]
         summary["knockout"] = self._knockout()
         for name in filter(settings.wants, EXPERIMENTS):

@@ -34,7 +34,7 @@ class Gated:
     training: np.ndarray
     anchored: np.ndarray
     gate: np.ndarray
-    strength: float
+    penalty: float
     calibration: tuple[float, float] = (1.0, 0.0)
 
 
@@ -42,7 +42,7 @@ def fit_gates(probes: Probes, clean: np.ndarray, knocked: np.ndarray, min_group:
     gates = []
     for held, layer in enumerate(probes.best_layers):
         anchored = flips(probes.nested_logits(clean, held), probes.nested_logits(knocked, held))
-        features, training, strength = clean[:, layer], probes.fold != held, probes.strength[layer, held]
+        features, training, penalty = clean[:, layer], probes.fold != held, probes.penalty[layer, held]
         counts = np.bincount(anchored[training], minlength=2)
         if counts.min() < min_group:
             raise TooFewSamples(
@@ -50,14 +50,14 @@ def fit_gates(probes: Probes, clean: np.ndarray, knocked: np.ndarray, min_group:
                 f"{min_group} of each"
             )
         # Not balanced: the gate weighs the experts, so it should be the group's real probability.
-        (gate,) = fit_path(features[training], anchored[training], [strength], balanced=False)
+        (gate,) = fit_path(features[training], anchored[training], [penalty], balanced=False)
         gates.append(
             Gated(
                 features,
                 training,
                 anchored,
                 expit(logits_of(gate, features)),
-                strength,
+                penalty,
                 tuple(probes.calibration[layer, held]),
             )
         )
@@ -83,7 +83,7 @@ def mixture_of_probes(gates: Sequence[Gated], right: np.ndarray, balanced: bool)
                     f"a fold's {name}-anchored expert has {counts[1]} right and {counts[0]} wrong answers, "
                     f"and needs {MIN_FOR_EXPERT} of each"
                 )
-            (expert,) = fit_path(one.features[members], right[members], [one.strength], balanced)
+            (expert,) = fit_path(one.features[members], right[members], [one.penalty], balanced)
             # Balancing within a group would forget how often that group is right.
             shift = np.log(counts[1] / counts[0]) - prior if balanced else 0
             experts.append(

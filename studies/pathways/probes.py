@@ -30,9 +30,12 @@ def assign_folds(groups: Sequence[Sequence[int]], right: np.ndarray, folds: int)
 
 
 def fit_path(
-    features: np.ndarray, labels: np.ndarray, strengths: Sequence[float], balanced: bool
+    features: np.ndarray, labels: np.ndarray, penalties: Sequence[float], balanced: bool
 ) -> np.ndarray:
-    """A probe for each strength, `[strengths, width + 1]`, on features that it standardises itself."""
+    """A probe for each penalty, `[penalties, width + 1]`, on features that it standardises itself.
+
+    The penalty is on the mean loss, so that probes fitted on more and on fewer folds have one scale.
+    """
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
@@ -42,9 +45,11 @@ def fit_path(
     standard = (features - mean) / deviation
     model = LogisticRegression(class_weight="balanced" if balanced else None, warm_start=True, max_iter=300)
     probes = []
-    for strength in strengths:
+    for penalty in penalties:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            weights = model.set_params(C=strength).fit(standard, labels).coef_[0] / deviation
+            weights = (
+                model.set_params(C=1 / (penalty * len(labels))).fit(standard, labels).coef_[0] / deviation
+            )
         probes.append([*weights, model.intercept_[0] - weights @ mean])
     return np.array(probes)
 
@@ -55,18 +60,18 @@ def logits_of(probes: np.ndarray, features: np.ndarray) -> np.ndarray:
 
 
 def fit_layer(
-    features: np.ndarray, right: np.ndarray, fold: np.ndarray, strengths: Sequence[float], balanced: bool
+    features: np.ndarray, right: np.ndarray, fold: np.ndarray, penalties: Sequence[float], balanced: bool
 ) -> dict[str, Tensor]:
     """The fields of `Probes` for one layer.
 
     A probe that leaves two folds out validates for each on the other, so the inner loop fits each pair once.
     """
-    count, strengths = fold.max() + 1, sorted(strengths)
-    inner = np.zeros((count, count, len(strengths), features.shape[1] + 1))
+    count, penalties = fold.max() + 1, sorted(penalties, reverse=True)
+    inner = np.zeros((count, count, len(penalties), features.shape[1] + 1))
     for first, second in itertools.combinations(range(count), 2):
         kept = (fold != first) & (fold != second)
         inner[first, second] = inner[second, first] = fit_path(
-            features[kept], right[kept], strengths, balanced
+            features[kept], right[kept], penalties, balanced
         )
     found = []
     for held in range(count):
@@ -75,13 +80,13 @@ def fit_layer(
         labels = np.concatenate([right[fold == other] for other in others])
         aucs = auc(np.concatenate(scores, axis=1), labels)
         best = int(aucs.argmax())
-        (outer,) = fit_path(features[fold != held], right[fold != held], [strengths[best]], balanced)
+        (outer,) = fit_path(features[fold != held], right[fold != held], [penalties[best]], balanced)
         inner[held, held, best] = outer
         slope, shift = calibration = _calibration(np.concatenate(scores, axis=1)[best], labels, balanced)
         weights = slope * inner[held, :, best]
         weights[:, -1] += shift
-        found.append((weights, aucs[best], strengths[best], calibration))
-    names = ("weights", "validation_auc", "strength", "calibration")
+        found.append((weights, aucs[best], penalties[best], calibration))
+    names = ("weights", "validation_auc", "penalty", "calibration")
     return {
         name: torch.tensor(np.array(values))
         for name, values in zip(names, zip(*found, strict=True), strict=True)
@@ -90,7 +95,7 @@ def fit_layer(
 
 def _calibration(scores: np.ndarray, labels: np.ndarray, balanced: bool) -> np.ndarray:
     """Platt's slope and shift. Without them, the size of Delta P would follow the regularisation."""
-    (line,) = fit_path(scores[:, None], labels, [1.0], balanced)
+    (line,) = fit_path(scores[:, None], labels, [1 / len(labels)], balanced)
     # A probe that is no better than chance is made unsure, and not turned round.
     return np.asarray(line if line[0] > 0 else (0.01 / max(scores.std(), 1e-8), 0.0))
 
@@ -103,14 +108,14 @@ class Probes:
         fold: `[N]`.
         weights: `[layers, held, scored, width + 1]`: a probe that saw neither of those two folds.
         validation_auc: `[layers, held]`, on the other folds.
-        strength: `[layers, held]`, chosen by that.
+        penalty: `[layers, held]`, chosen by that.
         calibration: `[layers, held, 2]`: a slope and a shift from those folds, which `weights` includes.
     """
 
     fold: np.ndarray
     weights: np.ndarray
     validation_auc: np.ndarray
-    strength: np.ndarray
+    penalty: np.ndarray
     calibration: np.ndarray
 
     @classmethod
@@ -126,7 +131,7 @@ class Probes:
         """`[N, layers, width]` to `[N, layers]`, for all samples or for those indices."""
         fold = self.fold if samples is None else self.fold[samples]
         logits = np.empty(activations.shape[:2])
-        for layer, held in np.ndindex(self.strength.shape):
+        for layer, held in np.ndindex(self.penalty.shape):
             logits[fold == held, layer] = logits_of(
                 self.weights[layer, held, held], activations[fold == held, layer]
             )

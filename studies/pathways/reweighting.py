@@ -84,9 +84,7 @@ def reweight(
                 logits(samples), labels[samples], importance[samples]
             )
             optimizer.zero_grad()
-            (loss + (weights - start).square().sum() / (2 * fold.strength * len(known))).backward(
-                inputs=[raw, weights, bias]
-            )
+            (loss + fold.penalty / 2 * (weights - start).square().sum()).backward(inputs=[raw, weights, bias])
             optimizer.step()
     found = torch.zeros(len(replays))
     with torch.no_grad():

@@ -27,7 +27,7 @@ class Settings:
         site: What a probe reads: the output of the feed-forward, of the attention, or of the block.
         token: Where: at the last exact answer token, at the answer's final token, or before the answer.
         knockout: `mask` blocks before the softmax. `zero` sets weights to 0 after it, which leaks.
-        strengths: The probes' inverse regularisation, C. One is chosen on validation folds.
+        penalties: L2 penalties on a probe's mean loss. One is chosen on validation folds.
         balanced: Weigh right and wrong answers alike, so that a probe's threshold means something when few
             are right.
         folds: Of the cross-fitting.
@@ -52,7 +52,7 @@ class Settings:
     site: Literal["ffn", "attention", "residual"] = "ffn"
     token: Literal["answer", "final", "before"] = "answer"
     knockout: Literal["mask", "zero"] = "mask"
-    strengths: list[float] = field(default_factory=lambda: [0.001, 0.01, 0.1])
+    penalties: list[float] = field(default_factory=lambda: [1.0, 0.1, 0.01])
     balanced: bool = True
     folds: int = 5
     min_class: int = 20
@@ -76,7 +76,7 @@ class Settings:
                 getattr(self, name) >= value, f"--{name} must be at least {value}, not {getattr(self, name)}."
             )
         require(self.folds <= 10, f"--folds is at most 10, not {self.folds}.")
-        require(self.strengths and min(self.strengths) > 0, "--strengths takes positive numbers.")
+        require(self.penalties and min(self.penalties) > 0, "--penalties takes positive numbers.")
         for name in self.experiments:
             require(
                 name in (*EXPERIMENTS, "all", "none"),

@@ -83,7 +83,7 @@ class Subject:
             "probes",
             self._probing(replays, right, fold),
             range(clean.shape[1]),
-            lambda layer: fit_layer(clean[:, layer], right, fold, settings.strengths, settings.balanced),
+            lambda layer: fit_layer(clean[:, layer], right, fold, settings.penalties, settings.balanced),
         )
         return Probes.of(fold, layers)
 
@@ -127,7 +127,7 @@ class Subject:
             self._reading(replays),
             right.tolist(),
             fold.tolist(),
-            self.settings.strengths,
+            self.settings.penalties,
             self.settings.balanced,
         ]
 

@@ -45,21 +45,21 @@ def test_a_padded_batch_that_loses_rows_equals_lone_uncached_prompts(variant, se
 @pytest.mark.parametrize("layout", ["tree", "side by side", "windowed"])
 @torch.no_grad()
 def test_shared_prefixes_and_scored_continuations_equal_lone_passes(variant, layout, monkeypatch):
-    monkeypatch.setattr("decoder.prefill.MAX_TREE_TOKENS", 0 if layout == "side by side" else 100)
+    monkeypatch.setattr("decoder.layout.MAX_TREE_TOKENS", 0 if layout == "side by side" else 100)
     window = [3, None] if layout == "windowed" else None
     decoder = tiny_decoder(variant, layers=4, layer_groups=LayerGroups(2, "cache"), window=window).double()
     generator, passes = random.Random(0), []
     decoder.blocks[0].register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
     # From two ids, so that prompts and continuations often begin alike or are equal.
     prompts, scored = (
-        [generator.choices([0, 1], k=generator.randint(n, 6)) for _ in range(9)] for n in (1, 0)
+        [generator.choices([0, 1], k=generator.randint(n, 6)) for _ in range(18)] for n in (1, 0)
     )
     start = prefill(decoder, prompts, 2, scored)
-    assert passes == [1 if layout == "tree" else 9]
+    assert 1 < passes[0] < 5 if layout == "tree" else passes == [18]
     for prompt, more, nats in zip(prompts, scored, start.nats, strict=True):
         scores = decoder(torch.tensor([prompt + more]))[0, len(prompt) - 1 :].log_softmax(-1)
         assert nats == pytest.approx(-scores[range(len(more)), more].sum().item())
-    following = decoder(torch.full((9, 2), 7), cache=start.cache)
+    following = decoder(torch.full((18, 2), 7), cache=start.cache)
     for row, prompt in enumerate(prompts):
         torch.testing.assert_close(start.hidden[row], decoder.hidden(torch.tensor([prompt]))[0, -1])
         torch.testing.assert_close(following[row], decoder(torch.tensor([[*prompt, 7, 7]]))[0, -2:])
@@ -69,7 +69,7 @@ def test_finished_rows_leave_the_work():
     decoder, rows = tiny_decoder(), []
     decoder.blocks[0].register_forward_pre_hook(lambda _, inputs: rows.append(tuple(inputs[0].shape[:2])))
     collect(decoder, PROMPTS, 9, finished=lambda index, ids: len(ids) > index)
-    # The prompts are 17 tokens, none of which share a prefix.
+    # The prompts' 17 tokens are read without padding.
     assert rows == [(1, 17), (3, 1), (2, 1), (1, 1)]
 
 

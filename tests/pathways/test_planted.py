@@ -55,8 +55,8 @@ def test_the_size_of_delta_p_does_not_follow_the_regularisation():
     right, _, clean, knocked = planted(different_probes=True)
     # With one feature, regularisation can change nothing but a probe's scale.
     clean, knocked, fold, found = clean[..., :1], knocked[..., :1], np.arange(COUNT) % 5, []
-    for strength in (1e-4, 1):
-        probes = Probes.of(fold, [fit_layer(clean[:, 1], right, fold, [strength], True)])
+    for penalty in (20, 0.002):
+        probes = Probes.of(fold, [fit_layer(clean[:, 1], right, fold, [penalty], True)])
         found.append(effects.delta_p(probes.logits(clean[:, 1:]), probes.logits(knocked[:, 1:])).mean())
     assert found[0] == pytest.approx(found[1], rel=0.02)
 

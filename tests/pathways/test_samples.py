@@ -170,8 +170,8 @@ def test_reweighting_learns_to_listen_to_a_question_that_holds_the_truth():
         passes.replay(decoder, given, "attention")["activations"][:, 0].numpy(),
         np.arange(400) >= 150,
     )
-    (probe,) = fit_path(features[training], right[training], [0.1], True)
-    fold = Gated(features, training, right, np.ones(400), 0.1)
+    (probe,) = fit_path(features[training], right[training], [0.04], True)
+    fold = Gated(features, training, right, np.ones(400), 0.04)
     settings = Settings(["MODEL"], site="attention", reweighting_epochs=8)
     found = reweight(decoder, given, right, fold, 0, probe, settings)
     aucs = [

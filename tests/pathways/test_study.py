@@ -39,7 +39,7 @@ def flags(tmp_path_factory):
             f"--run_dir={folder / 'model'}",
         ]
     )
-    common = ["--accelerator=cpu", "--wandb=false", "--max_new_tokens=6", "--min_group=3", "--strengths=0.1"]
+    common = ["--accelerator=cpu", "--wandb=false", "--max_new_tokens=6", "--min_group=3", "--penalties=0.1"]
     return ["pathways", folder / "model", "--data", f"popqa={asked}", *common, "--run_dir=out"]
 
 
@@ -94,7 +94,7 @@ def test_a_changed_setting_repeats_only_the_stages_that_depend_on_it(lightning, 
     lightning(*flags)
     for flag, expected in (
         ("--min_group=4", set()),
-        ("--strengths=1", {"probes"}),
+        ("--penalties=1", {"probes"}),
         ("--knockout=zero", {"knockout", "random"}),
         ("--site=residual", {"clean", "knockout", "random", "probes"}),
     ):
