@@ -19,13 +19,13 @@ NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 
 def new_figure(
-    panels: int = 1, size: tuple[float, float] = (5.2, 3.6), rows: int = 1
+    panels: int = 1, size: tuple[float, float] = (5.2, 3.6), rows: int = 1, same_scale: bool = False
 ) -> tuple["Figure", list["Axes"]]:
     """Rows of panels of this size in inches. It needs no display, and pyplot never sees it."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(size[0] * panels, size[1] * rows), layout="constrained")
-    row = list(figure.subplots(rows, panels, squeeze=False).flat)
+    row = list(figure.subplots(rows, panels, squeeze=False, sharey=same_scale).flat)
     for axes in row:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25, linewidth=0.6)

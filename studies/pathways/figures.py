@@ -41,14 +41,13 @@ class Painter:
 
     def delta_p(self, table: pandas.DataFrame) -> Path:
         """A panel for each model, with two lines for each set."""
-        figure, row = new_figure(table["model"].nunique(), size=(6.6, 4.0))
+        figure, row = new_figure(table["model"].nunique(), size=(6.6, 4.0), same_scale=True)
         for axes, (model, panel) in zip(row, table.groupby("model", sort=False), strict=True):
             for (dataset, group), line in panel[panel["group"] != ALL].groupby(
                 ["dataset", "group"], sort=False
             ):
                 self._line(axes, line, self.colours[dataset], DASHES[group])
             _by_layer(axes, DELTA_P, short_name(model, table["model"]))
-            axes.sharey(row[0])
         keys = [
             *self._set_keys(table),
             *(_key(NAMES[group], DASHES[group]) for group in (Q_ANCHORED, A_ANCHORED)),

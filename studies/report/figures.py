@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from lightning_modules.figures import literal, new_figure, save_figure
 from studies.report.results import Outcomes, Results
@@ -171,11 +171,12 @@ def draw_shape(results: Results, scaling: Scaling) -> Path | None:
     if numbers.empty:
         return None
     present = [axis for axis in SHAPE_AXES if axis in set(numbers["axis"])]
-    figure, row = new_figure(len(present), size=(4.0, 3.5))
+    figure, row = new_figure(len(present), size=(4.0, 3.5), same_scale=True)
     for axes, axis in zip(row, present, strict=True):
         panel = numbers[numbers["axis"] == axis]
         styles = line_styles(dict(zip(panel["curve"], panel["attention"], strict=True)))
-        for curve, part in panel.sort_values("value").groupby("curve", sort=False):
+        for curve, part in panel.groupby("curve", sort=False):
+            part = part.sort_values("value")
             axes.plot(part["value"], 100 * part["increase"], label=literal(str(curve)), **styles[str(curve)])
         if noise := results.noise():
             losses = noise.values("val_loss")
@@ -185,7 +186,6 @@ def draw_shape(results: Results, scaling: Scaling) -> Path | None:
             )
         axes.set(xlabel=SHAPE_LABELS[axis], ylabel="loss increase (%)")
         log_axis(axes, panel["value"])
-        axes.sharey(row[0])
         axes.legend(frameon=False, fontsize=8)
     return save_figure(figure, numbers, results.folder / "shape")
 
@@ -208,7 +208,8 @@ def draw_size_law(results: Results, scaling: Scaling) -> Path | None:
         axes, sizes, numbers, linestyle="", marker="o", color=colour_of(scaling.sizes[0].point.attention)
     )
     axes.set(xscale="log", xlabel="non-embedding parameters N", ylabel=LOSS)
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter=EngFormatter(sep=""))
+    axes.tick_params(axis="x", which="minor", labelbottom=False)
     axes.legend(frameon=False)
     return save_figure(figure, numbers, results.folder / "size_law")
 
