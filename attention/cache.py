@@ -47,6 +47,11 @@ class Slot:
             self.storage[name] = self._allocate(kept)
             self.storage[name][:, : self.length] = kept
 
+    def move(self, sources: Tensor, targets: Tensor, count: int) -> None:
+        for name, stored in self.storage.items():
+            stored[targets, : self.length] = stored[sources, : self.length]
+            self.storage[name] = stored[:count]
+
     @property
     def nbytes(self) -> int:
         return sum(stored.untyped_storage().nbytes() for stored in self.storage.values())
@@ -97,6 +102,20 @@ class Cache:
         """Keep only the sequences with these indices."""
         for slot in (self._tokens, *self.slots):
             slot.select(rows)
+
+    def compact(self, rows: Sequence[int]) -> list[int]:
+        """Keep only these sequences, without freeing memory, and return their new order.
+
+        The last ones fill the gaps, so that few are copied.
+        """
+        staying, last = set(rows), sorted(rows)
+        order = [row if row in staying else last.pop() for row in range(len(rows))]
+        gaps = [place for place, row in enumerate(order) if place != row]
+        device = self._tokens.storage["ids"].device
+        sources, targets = torch.tensor([[order[gap] for gap in gaps], gaps], dtype=torch.long, device=device)
+        for slot in (self._tokens, *self.slots):
+            slot.move(sources, targets, len(rows))
+        return order
 
     @property
     def nbytes(self) -> int:

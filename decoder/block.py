@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from attention import Attention, Context, Memory, RMSNorm
 from decoder.architecture import Shape
+from decoder.linear import Linear
 
 
 class FeedForward(nn.Module):
@@ -14,9 +15,9 @@ class FeedForward(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gate = nn.Linear(shape.width, shape.ffn_size, bias=False) if shape.ffn == "swiglu" else None
-        self.up = nn.Linear(shape.width, shape.ffn_size, bias=False)
-        self.down = nn.Linear(shape.ffn_size, shape.width, bias=False)
+        self.gate = Linear(shape.width, shape.ffn_size) if shape.ffn == "swiglu" else None
+        self.up = Linear(shape.width, shape.ffn_size)
+        self.down = Linear(shape.ffn_size, shape.width)
 
     def forward(self, x: Tensor) -> Tensor:
         up = self.up(x)

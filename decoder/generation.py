@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attention import require
+from decoder.linear import project
 from decoder.network import Decoder
 from decoder.prefill import Prefill, prefill
 
@@ -84,7 +85,7 @@ def generate_ids(
     for count in range(1, max_new_tokens + 1):
         # Not around the loop, so that the caller's own code between steps keeps its gradients.
         with torch.no_grad():
-            logits = hidden @ decoder.head_weight[:vocabulary].T
+            logits = project(hidden, decoder.head_weight[:vocabulary])
         ids = sampling.pick(logits, [generators[index].random() for index in active])
         step = dict(zip(active, ids.tolist(), strict=True))
         for index, token in step.items():
@@ -96,8 +97,7 @@ def generate_ids(
         if not kept or count == max_new_tokens:
             return
         if len(kept) < len(active):
-            rows = torch.tensor(kept, device=ids.device)
-            cache.select(rows)
-            ids, active = ids[rows], [active[row] for row in kept]
+            kept = cache.compact(kept)
+            ids, active = ids[kept], [active[row] for row in kept]
         with torch.no_grad():
             hidden = decoder.hidden(ids[:, None], cache=cache)[:, 0]

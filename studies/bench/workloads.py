@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from decoder import Decoder
+from decoder.linear import project
 from lightning_modules.optimizer import MuonAdamW, OptimizerSettings
 
 
@@ -73,4 +74,4 @@ class Decoding:
     @torch.inference_mode()
     def step(self) -> None:
         hidden = self.decoder.hidden(self._next, cache=self.cache)[:, -1:]
-        self._next = (hidden @ self.decoder.head_weight.T).argmax(dim=-1)
+        self._next = project(hidden, self.decoder.head_weight).argmax(dim=-1)
