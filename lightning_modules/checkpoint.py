@@ -56,6 +56,10 @@ def read_checkpoint(path: Path, mapped: bool = True) -> Checkpoint:
     return dict(checkpoint)
 
 
+def trained_on(checkpoint: Checkpoint) -> frozenset[int]:
+    return frozenset(checkpoint[KEY].get("trained_on", torch.empty(0)).tolist())
+
+
 class AtomicCheckpointIO(CheckpointIO):
     """Lightning stages a checkpoint in TMPDIR, from where a kill or a full disk can destroy the last one."""
 

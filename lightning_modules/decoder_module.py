@@ -19,7 +19,7 @@ from attention.plugins import name_for
 from datamodules import Batch, Tokenizer
 from decoder import Architecture, Decoder, Description, LayerGroups, Shape, describe
 from lightning_modules.callbacks.training_log import TrainingLog
-from lightning_modules.checkpoint import FORMAT, KEY, Checkpoint
+from lightning_modules.checkpoint import FORMAT, KEY, Checkpoint, trained_on
 from lightning_modules.fsdp import FullySharded, gathered, load_weights
 from lightning_modules.models import open_model
 from lightning_modules.optimizer import MuonAdamW, OptimizerSettings
@@ -291,7 +291,7 @@ class DecoderModule(LightningModule):
             self.data.tokenizer.to_dict() == Tokenizer.from_dict(stored["tokenizer"]).to_dict(),
             f"The checkpoint was trained with another tokenizer. {remedy}",
         )
-        self.trained_on = frozenset(stored["trained_on"].tolist())
+        self.trained_on = trained_on(checkpoint)
         if self.trainer.state.fn == TrainerFn.FITTING:
             self.steps.tokens = torch.tensor(stored["tokens"])
             self.scores = stored["scores"]

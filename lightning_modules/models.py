@@ -24,7 +24,7 @@ from decoder.huggingface import (
     open_weights,
     read_config,
 )
-from lightning_modules.checkpoint import KEY, LAST, find_checkpoint, read_checkpoint
+from lightning_modules.checkpoint import KEY, LAST, find_checkpoint, read_checkpoint, trained_on
 from lightning_modules.shards import map_tensors, whole
 
 
@@ -114,7 +114,7 @@ def _open_checkpoint(reference: str | Path) -> StoredModel:
         stored["context"],
         lambda: map_tensors(whole, weights),
         stored["document_mask"],
-        frozenset(stored["trained_on"].tolist()),
+        trained_on(checkpoint),
     )
 
 
