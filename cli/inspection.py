@@ -11,6 +11,7 @@ from attention.kernels import BACKENDS, choose_kernel
 from attention.recipe import parameters_of
 from cli.parsing import Parser
 from cli.printing import print_table, print_values
+from lightning_modules.devices import best_device
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.config_files import packaged_configs
 
@@ -36,7 +37,7 @@ def list_command(arguments: list[str]) -> None:
     Parser("list", "What can be used here.").parse(arguments)
     print_table(("attention", "arguments", ""), map(_attention_row, available()))
     print()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(best_device())
     print_table(
         ("kernel", f"on this {device.type} device"), [_kernel_row(k, device) for k in ("auto", *BACKENDS)]
     )

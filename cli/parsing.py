@@ -6,10 +6,7 @@ from typing import NoReturn
 import torch
 
 from attention import ConfigError, load_plugin
-
-
-def best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+from lightning_modules.devices import best_device
 
 
 class Parser(argparse.ArgumentParser):

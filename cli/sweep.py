@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from attention import ConfigError, require
-from cli.parsing import Parser, best_device
+from cli.parsing import Parser
 from cli.printing import print_files, print_table
 from datamodules import DataError
 from datamodules.progress import say
+from lightning_modules.devices import best_device
 from lightning_modules.experiment.config_files import parse_yaml
 from lightning_modules.experiment.run_folder import RunFolder
 from studies.diversity import measure_models

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
@@ -16,6 +15,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from attention import ConfigError, require
 from lightning_modules.callbacks.progress import ProgressLines
 from lightning_modules.checkpoint import AtomicCheckpointIO
+from lightning_modules.devices import best_device, gpu_has_bf16
 from lightning_modules.fsdp import FullySharded
 
 DEFAULTS: dict[str, Any] = {
@@ -65,11 +65,9 @@ def make_trainer(sharded_checkpoints: bool = False, **settings: Any) -> Trainer:
             settings[name] *= accumulation
 
     if settings.get("accelerator", "auto") == "auto":
-        # Not Apple's MPS, which has no float64 for the metrics.
-        settings["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+        settings["accelerator"] = best_device()
     if settings.get("precision") is None and settings["accelerator"] in ("cuda", "gpu"):
-        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-        settings["precision"] = "bf16-mixed" if has_bf16 else None
+        settings["precision"] = "bf16-mixed" if gpu_has_bf16() else None
 
     strategy = settings.get("strategy", "auto")
     if str(strategy).lower() in ("fsdp", "fsdp2"):

@@ -1,7 +1,7 @@
 """Measures each attention and kernel at one shape."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,6 +15,7 @@ from datamodules.progress import say
 from decoder import Decoder
 from lightning_modules.callbacks.training_log import peak_flops
 from lightning_modules.decoder_module import DecoderModule
+from lightning_modules.devices import best_device, gpu_has_bf16
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.figures import literal, new_figure, save_figure
@@ -44,7 +45,7 @@ class Bench:
     contexts: Sequence[int] = (128, 512, 2048)
     decode_batch: int = 4
     repeats: int = 3
-    device: str = "cuda" if torch.cuda.is_available() else "cpu"
+    device: str = field(default_factory=best_device)
 
     def __post_init__(self) -> None:
         require(
@@ -86,7 +87,7 @@ def _dtype(experiment: Experiment, device: torch.device) -> torch.dtype:
         precision in (None, 32, "32", "32-true", "bf16-mixed"),
         "`bench` takes the precisions 32 and bf16-mixed.",
     )
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bf16 = device.type == "cuda" and gpu_has_bf16()
     return torch.bfloat16 if precision == "bf16-mixed" or (precision is None and has_bf16) else torch.float32
 
 
