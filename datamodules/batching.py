@@ -35,6 +35,11 @@ class Batchable(Protocol[Item, Collated]):
         """Given no items, returns a batch that scores nothing."""
 
 
+def global_seed() -> int:
+    """That of `seed_everything`, else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
 def shuffled(index: int, size: int, key: str) -> int:
     """Entry `index` of the permutation of `range(size)` that `key` picks, without storing the others.
 

@@ -1,12 +1,11 @@
 """The DataModule for language modelling."""
 
-import os
 from pathlib import Path
 from typing import get_args
 
 from lightning.pytorch import LightningDataModule
 
-from datamodules.batching import EvaluationLoader, Layout, TrainingLoader
+from datamodules.batching import EvaluationLoader, Layout, TrainingLoader, global_seed
 from datamodules.cache import Cache, default_folder, digest
 from datamodules.decoding import check_encoding
 from datamodules.documents import Rule
@@ -159,7 +158,7 @@ class Corpus(LightningDataModule):
         return digest([stream and stream.header.digest for stream in streams])
 
     def train_dataloader(self) -> TrainingLoader[Row, Batch]:
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+        seed = global_seed() if self.seed is None else self.seed
         layout = Layout.of(self.trainer, self.batch_size)
         return TrainingLoader(self._training_rows(), layout, seed, self.trainer, self.num_workers)
 

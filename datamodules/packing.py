@@ -30,6 +30,11 @@ class Batch(TypedDict):
     bytes: Tensor
 
 
+def unpadded_length(targets: Tensor) -> int:
+    """Of one row, whose padding lies after its last target."""
+    return int((targets >= 0).cumsum(0).argmax()) + 1
+
+
 @dataclass(frozen=True)
 class Row:
     tokens: Integers

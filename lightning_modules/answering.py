@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from datamodules.qa.prompts import Prompt
 from decoder import Decoder
 from lightning_modules.completion import complete
 from lightning_modules.metrics import AnswerScores
+from lightning_modules.ranks import from_all_ranks
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,19 @@ class Results:
     rule: Rule
     trained_on: Collection[int] = ()
 
+    @classmethod
+    def of_all_ranks(
+        cls, prompts: Sequence[Prompt], ours: Mapping[int, Answer], rule: Rule, trained_on: Collection[int]
+    ) -> "Results":
+        """From each rank's answers, by their prompts' indices. Every rank must call this."""
+        answers = dict(sorted(pair for part in from_all_ranks(ours) for pair in part.items()))
+        return cls([prompts[index] for index in answers], list(answers.values()), rule, trained_on)
+
     @property
     def labelled(self) -> bool:
         return bool(self.prompts[0].example.answers)
 
+    @cached_property
     def rows(self) -> list[dict[str, Any]]:
         """The lines of `predictions.jsonl`."""
         rows = []
@@ -83,7 +94,7 @@ class Results:
 
     def summary(self) -> dict[str, Any]:
         """The scores with their intervals, of all questions and of each group that the metadata gives."""
-        rows, examples = self.rows(), [prompt.example for prompt in self.prompts]
+        rows, examples = self.rows, [prompt.example for prompt in self.prompts]
         summary: dict[str, Any] = {"examples": len(rows), "scored": self.labelled}
         summary["cut_off"] = sum(row["cut_off"] for row in rows)
         if not self.labelled:

@@ -1,6 +1,5 @@
 """What every LightningModule here shares: a decoder, its optimizer, and a self-contained checkpoint."""
 
-import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -17,6 +16,7 @@ from attention import Recipe, origin_of, require
 from attention.kernels import BACKENDS, KernelChoice, KernelName, choose_kernel
 from attention.plugins import name_for
 from datamodules import Batch, Tokenizer
+from datamodules.batching import global_seed
 from decoder import Architecture, Decoder, Description, LayerGroups, Shape, describe
 from lightning_modules.callbacks.training_log import TrainingLog
 from lightning_modules.checkpoint import FORMAT, KEY, Checkpoint, trained_on
@@ -103,7 +103,7 @@ class DecoderModule(LightningModule):
         self.document_mask, self.kernel = document_mask, kernel
         self.optimizer_settings, self.schedule = optimizer, schedule
         self.activation_checkpointing, self.compile_blocks = activation_checkpointing, compile
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self.seed = global_seed() if seed is None else seed
         self.steps = Steps()
         self.scores: dict[str, float] = {}
         self.trained_on = self.pretrained.trained_on if self.pretrained else frozenset[int]()

@@ -15,7 +15,6 @@ from lightning_modules.decoder_module import DecoderModule, TokenData
 from lightning_modules.fsdp import gathered
 from lightning_modules.loggers import log_table
 from lightning_modules.metrics import TextLikelihood
-from lightning_modules.ranks import from_all_ranks
 
 HEADLINES = (*METRICS, "answer_ppl")
 
@@ -109,16 +108,10 @@ class QuestionAnswering(DecoderModule):
 
     def _conclude(self) -> Results:
         assert self._pass is not None
-        answers = dict(sorted(pair for part in from_all_ranks(self._pass.answers) for pair in part.items()))
-        prompts, self._pass = self.questions.prompts(self._pass.split), None
-        self.results = Results(
-            [prompts[index] for index in answers],
-            list(answers.values()),
-            self.questions.rule,
-            self.trained_on,
-        )
+        prompts, answers, self._pass = self.questions.prompts(self._pass.split), self._pass.answers, None
+        self.results = Results.of_all_ranks(prompts, answers, self.questions.rule, self.trained_on)
         shown = ("id", "question", "prediction", "answers", *METRICS)
-        rows = [{key: row[key] for key in shown if key in row} for row in self.results.rows()]
+        rows = [{key: row[key] for key in shown if key in row} for row in self.results.rows]
         log_table(self.trainer, "predictions", rows)
         return self.results
 

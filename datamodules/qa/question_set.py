@@ -1,12 +1,11 @@
 """The DataModule that every QA set shares."""
 
-import os
 from functools import cached_property
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule
 
-from datamodules.batching import EvaluationLoader, Layout, TrainingLoader
+from datamodules.batching import EvaluationLoader, Layout, TrainingLoader, global_seed
 from datamodules.cache import digest
 from datamodules.corpus import DEFAULT_VOCABULARY
 from datamodules.decoding import check_encoding
@@ -186,7 +185,7 @@ class QuestionSet(LightningDataModule):
 
     def train_dataloader(self) -> TrainingLoader[int, QuestionBatch]:
         rows = PromptRows(prompts := self.training_prompts(), range(len(prompts)))
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        seed = global_seed()
         return TrainingLoader(rows, Layout.of(self.trainer, self.batch_size), seed, self.trainer)
 
     def val_dataloader(self) -> EvaluationLoader[int, QuestionBatch]:

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from datamodules.packing import unpadded_length
 from decoder.inspection import watch_logits
 from lightning_modules.callbacks.training_log import write
 from lightning_modules.decoder_module import DecoderModule
@@ -24,8 +25,7 @@ class AttentionStatistics(Callback):
         if index or trainer.sanity_checking:
             return
         module = cast(DecoderModule, pl_module)
-        # Padding lies after the last target.
-        length = min(int((batch["targets"][0] >= 0).cumsum(0).argmax()) + 1, MAX_TOKENS)
+        length = min(unpadded_length(batch["targets"][0]), MAX_TOKENS)
         first = {key: batch[key][:1, :length] for key in ("inputs", "targets", "positions")}
         values = {}
 

@@ -11,7 +11,6 @@ from datamodules.qa.batches import PromptRows
 from lightning_modules.answering import Answer, Results, answer
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.question_answering import HEADLINES
-from lightning_modules.ranks import from_all_ranks
 
 
 class QuestionScores(Callback):
@@ -57,10 +56,6 @@ class QuestionScores(Callback):
                         decoder, questions.tokenizer, [prompts[i] for i in batch], self.max_new_tokens
                     )
                     found.update(zip(batch, said, strict=True))
-                found = {index: said for part in from_all_ranks(found) for index, said in part.items()}
-                summary = Results(prompts, [found[i] for i in range(len(prompts))], questions.rule).summary()
-                module.scores |= {f"{name}/{key}": summary[key] for key in HEADLINES}
-                module.scores[f"{name}/trained_on"] = sum(
-                    p.example.digest in module.trained_on for p in prompts
-                )
+                summary = Results.of_all_ranks(prompts, found, questions.rule, module.trained_on).summary()
+                module.scores |= {f"{name}/{key}": summary[key] for key in (*HEADLINES, "trained_on")}
                 module.scores[f"{name}/shortened"] = sum(prompt.shortened for prompt in prompts)

@@ -132,7 +132,7 @@ def evaluate(experiment: Experiment) -> Outcome:
             return Outcome(folder, None)
         results = {"model": experiment.settings["model"]["pretrained"]}
         if isinstance(model, QuestionAnswering):
-            lines = (json.dumps(row) + "\n" for row in model.results.rows())
+            lines = (json.dumps(row) + "\n" for row in model.results.rows)
             write_text(folder.path / "predictions.jsonl", "".join(lines))
             results |= model.results.summary()
         return _conclude(experiment, folder, trainer, results)

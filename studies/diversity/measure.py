@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch
+from datamodules.packing import unpadded_length
 from decoder import Decoder
 from decoder.inspection import watch_logits
 
@@ -86,6 +87,6 @@ def activation_grams(decoder: Decoder, batches: Iterable[Batch]) -> dict[int, Te
             for ids, targets, positions in zip(
                 batch["inputs"], batch["targets"], batch["positions"], strict=True
             ):
-                length = int((targets >= 0).cumsum(0).argmax()) + 1
+                length = unpadded_length(targets)
                 decoder.hidden(ids[None, :length].to(device), positions[None, :length])
     return grams
