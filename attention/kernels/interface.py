@@ -23,6 +23,10 @@ class Backend(ABC):
         """Why this backend cannot run on the device, if it cannot."""
         return None
 
+    def when_compiled(self) -> "Backend":
+        """What runs in its place inside a compiled block, so that a trial can reach that too."""
+        return self
+
 
 @dataclass(frozen=True)
 class Kernel:

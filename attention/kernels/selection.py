@@ -37,7 +37,11 @@ def choose_kernel(
     if name in ("sdpa", "eager"):
         return KernelChoice(name, "asked for")
     xformers = BACKENDS["xformers"]
-    obstacle = xformers.obstacle(device) or trial(xformers, device, dtype, head_dim)
+    obstacle = (
+        xformers.obstacle(device)
+        or trial(xformers, device, dtype, head_dim)
+        or trial(xformers.when_compiled(), device, dtype, head_dim)
+    )
     if obstacle is None:
         return KernelChoice("xformers", "it agreed with SDPA in a trial at start-up")
     if name == "xformers":

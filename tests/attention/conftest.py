@@ -1,6 +1,6 @@
 import pytest
 
-from attention.kernels.xformers import library
+from attention.kernels.xformers_library import library
 from tests.attention import stand_in
 
 

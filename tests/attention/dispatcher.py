@@ -10,7 +10,7 @@ from itertools import product
 
 import torch
 
-from attention.kernels.xformers import library
+from attention.kernels.xformers_library import library
 from tests.attention.scenarios import SCENARIOS
 from tests.models import VARIANTS
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attention.kernels import choose_kernel
-from tests.attention.scenarios import every_scenario
+from tests.attention.scenarios import SCENARIOS, every_scenario
 from tests.models import every_variant
 
 pytestmark = pytest.mark.gpu
@@ -21,6 +21,23 @@ FLOORS = {torch.float32: 1e-4, torch.bfloat16: 5e-3}
 def test_auto_takes_xformers(dtype, head_dim):
     choice = choose_kernel("auto", torch.device("cuda"), dtype, head_dim)
     assert choice.name == "xformers", choice.reason
+
+
+@every_variant
+@pytest.mark.parametrize("dtype", FLOORS, ids=str)
+def test_compiled_blocks_are_about_as_exact_as_plain_ones(variant, dtype):
+    torch.compiler.reset()
+    scenario = SCENARIOS["documents"]
+    decoder = scenario.decoder(variant, head_dim=64).cuda()
+    exact = scenario.run(copy.deepcopy(decoder).double(), "eager", 498)
+    with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
+        plain = scenario.run(decoder, "xformers", 498)
+        for block in decoder.blocks:
+            block.compile(fullgraph=True)
+        compiled = scenario.run(decoder, "xformers", 498)
+    for name, expected in exact.items():
+        allowed = 3 * (plain[name] - expected).norm() + FLOORS[dtype] * (1 + expected.norm())
+        assert (compiled[name] - expected).norm() <= allowed, name
 
 
 @every_variant

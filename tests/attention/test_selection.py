@@ -73,6 +73,13 @@ def test_the_trial_catches_a_wrong_backend(fault, dtype, monkeypatch):
     assert "differed from SDPA" in choice.reason
 
 
+def test_the_trial_reaches_what_a_compiled_block_runs(monkeypatch):
+    backend = Eager()
+    backend.when_compiled = lambda: Faulty(FAULTS["wrong gradient only"])
+    monkeypatch.setitem(BACKENDS, "xformers", backend)
+    assert "differed from SDPA" in choose_kernel("auto", CPU, head_dim=8).reason
+
+
 def test_a_backend_that_raises_is_passed_over_or_refused(monkeypatch):
     monkeypatch.setitem(BACKENDS, "xformers", Faulty(missing_operator))
     reason = "its trial raised NotImplementedError: No operator found"

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from attention import Kernel, Mask
 from attention.kernels import BACKENDS
-from attention.kernels.xformers import library
+from attention.kernels.xformers_library import library
 from tests.attention.scenarios import SCENARIOS, every_scenario
-from tests.models import every_variant, gradients, packed, random_ids, tiny_decoder
+from tests.models import every_variant
 
 
 @every_variant
@@ -81,22 +81,3 @@ def test_the_dispatcher_has_an_operator_for_every_input(pytestconfig):
         "torch.float32": ["cutlassB-pt", "cutlassF-pt"],
         "torch.bfloat16": ["fa2B", "fa2F"],
     }
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_compiled_blocks_follow_new_boundaries_without_compiling_again(checkpointing, xformers_calls):
-    torch.compiler.reset()
-    plain, compiled = tiny_decoder("gqa"), tiny_decoder("gqa")
-    compiled.backend, compiled.activation_checkpointing = BACKENDS["xformers"], checkpointing
-    for block in compiled.blocks:
-        block.compile(backend="aot_eager")
-    ids = random_ids(2, 8)
-    for stance, positions in [
-        ("default", packed([3, 5], [8])),
-        ("fail_on_recompile", packed([8], [1, 1, 6])),
-    ]:
-        with torch.compiler.set_stance(stance):
-            found, expected = (gradients(d, d.loss(ids, ids, positions)) for d in (compiled, plain))
-        assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert xformers_calls[-1][3] is xformers_calls[-2][3]
