@@ -13,6 +13,11 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def time_left(seconds: float, done: int, remaining: int) -> timedelta:
+    """At the pace of what is done, in whole seconds."""
+    return timedelta(seconds=round(seconds / done * remaining))
+
+
 class Progress:
     """Reports ever more rarely, and not at all on quick work."""
 
@@ -29,7 +34,7 @@ class Progress:
             return
         self.due = elapsed + min(elapsed, LONGEST_SILENCE_SECONDS)
         if self.total and 0 < self.done <= self.total:
-            left = timedelta(seconds=round(elapsed * (self.total / self.done - 1)))
+            left = time_left(elapsed, self.done, self.total - self.done)
             say(f"{self.task}: {self.done / 1e6:,.1f} of {self.total / 1e6:,.1f} {self.unit}, {left} left")
         else:
             say(f"{self.task}: {self.done / 1e6:,.1f} {self.unit}, {self.done / 1e6 / elapsed:.1f} a second")

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ import torch
 from lightning.fabric import Fabric
 
 from datamodules.cache import digest
-from datamodules.progress import say
+from datamodules.progress import say, time_left
 from lightning_modules.files import replacing
 
 Part = TypeVar("Part")
@@ -45,7 +44,7 @@ class Stages:
                 torch.save(result, file)
             now = time.monotonic()
             if self.fabric.is_global_zero and (now - reported > REPORT_SECONDS or done == len(due)):
-                left, reported = timedelta(seconds=round((now - start) * (len(due) / done - 1))), now
+                left, reported = time_left(now - start, done, len(due) - done), now
                 say(f"{self.label}: {name} {done}/{len(due)}" + (f"  {left} left" if left else ""))
         self.fabric.barrier()
         return [torch.load(path, map_location="cpu", weights_only=True, mmap=True) for path in paths]

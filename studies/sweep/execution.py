@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ import torch
 
 from attention import ConfigError, require
 from attention.kernels import choose_kernel
-from datamodules.progress import say
+from datamodules.progress import say, time_left
 from lightning_modules.errors import InterruptedRun, RunError
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.files import write_text
@@ -76,7 +75,7 @@ def execute(plan: Plan, folder: Path, jobs: int = 1, slurm: Slurm | None = None)
             ended = _in_this_process(due)
         start = time.monotonic()
         for done, run in enumerate(ended, 1):
-            left = timedelta(seconds=round((time.monotonic() - start) * (len(due) / done - 1)))
+            left = time_left(time.monotonic() - start, done, len(due) - done)
             say(f"[{done}/{len(due)}] {run.folder.name} {status_of(run.folder)[0]}. About {left} left.")
 
 
