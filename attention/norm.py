@@ -26,7 +26,8 @@ class RMSNorm(nn.RMSNorm):
 
 
 def _scaled(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(gain)).add_(eps).rsqrt_()
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
     return (x * scale).mul_(gain), scale
 
 

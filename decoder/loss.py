@@ -59,12 +59,17 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
 
 def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Some rows, their losses and their probabilities."""
+    """Some rows, their losses and their probabilities, which the next chunk overwrites."""
     # A CPU is fastest on chunks that fit its cache; a GPU needs large ones to hide its launches.
-    size = max((2**21 if hidden.is_cpu else 2**27) // len(weight), 128)
+    size = max((2**22 if hidden.is_cpu else 2**27) // len(weight), 256)
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight), dtype=_exact(weight))
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
-        scores = (hidden[rows] @ weight.T).to(_exact(weight))
+        scores = buffer[: len(hidden) - start]
+        if scores.dtype == hidden.dtype:
+            torch.mm(hidden[rows], weight.T, out=scores)
+        else:
+            scores.copy_(hidden[rows] @ weight.T)
         below_best = scores.amax(dim=1) - scores.gather(1, targets[rows, None].clamp(min=0))[:, 0]
         torch.softmax(scores, dim=1, out=scores)
         # From the best token's probability, which cannot underflow as the target's can.

@@ -10,7 +10,7 @@ from decoder.loss import summed_cross_entropy, token_cross_entropy
 from tests.models import gradients, random_ids, tiny_decoder
 
 # Three chunks on a CPU, the last one short.
-ROWS, VOCABULARY = 300, 2**14
+ROWS, VOCABULARY = 600, 2**14
 
 
 def inputs(dtype=torch.float32):
@@ -76,7 +76,7 @@ def test_the_full_logits_never_exist(training):
     keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t)
     with Sizes(), keep, torch.set_grad_enabled(training):
         summed_cross_entropy(*arguments)
-    assert max(sizes) == 128 * VOCABULARY
+    assert max(sizes) == 256 * VOCABULARY
     assert sum(saved) <= 4 * (ROWS + VOCABULARY)
 
 
