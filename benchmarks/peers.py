@@ -75,14 +75,13 @@ def main() -> None:
     machine = Machine(
         torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32, options.turns
     )
-    found: dict[str, Ratio] = {}
     for key in options.keys or table:
         row = table[key]
         if row.peer and not installed(row.peer):
             print(f"{key}: skipped, since {row.peer} is not installed")
             continue
         try:
-            ratio = found[key] = row.measure(machine)
+            ratio = row.measure(machine)
         except DataError as error:
             print(f"{key}: skipped. {error} Pass --popqa FILE.")
             continue
@@ -92,19 +91,23 @@ def main() -> None:
             f"{ratio.note}",
             flush=True,
         )
-        _save(found, machine, options.out)
+        _save(key, ratio, machine, options.out)
 
 
-def _save(found: dict[str, Ratio], machine: Machine, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    details = {key: {"ratios": ratio.values, "note": ratio.note} for key, ratio in found.items()}
+def _save(key: str, ratio: Ratio, machine: Machine, folder: Path) -> None:
+    """The other keys stay, if they were measured with the same device, type, threads and versions."""
     facts = {"threads": torch.get_num_threads(), "dtype": str(machine.dtype), "processor": platform.machine()}
-    (folder / "peers.json").write_text(
-        json.dumps({key: ratio.median for key, ratio in found.items()}, indent=2) + "\n"
-    )
-    (folder / "peers_details.json").write_text(
-        json.dumps(summarize(details | facts, machine.device), indent=2) + "\n"
-    )
+    details = summarize(facts, machine.device)
+    command, path = details.pop("command"), folder / "peers_details.json"
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    found = earlier.pop("rows", {})
+    if earlier != details:
+        found = {}
+    found[key] = {"median": ratio.median, "ratios": ratio.values, "note": ratio.note, "command": command}
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(details | {"rows": found}, indent=2) + "\n")
+    medians = {key: row["median"] for key, row in found.items()}
+    (folder / "peers.json").write_text(json.dumps(medians, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Answering and knockout on SmolLM2-135M, beside transformers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ from studies.pathways.stages import by_length
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 QUESTIONS, NEW_TOKENS = 256, 15
-BATCH_SIZES = (64, 256)
-TURNS = 3
+BATCH_SIZES = (16, 32, 64, 256)
+TURNS = 5
 
 
 @cache
@@ -51,8 +52,9 @@ def qa_vs_transformers(machine: Machine, source: str | None) -> Ratio:
             one.prediction for batch in batches for one in answer(decoder, tokenizer, batch, NEW_TOKENS)
         ]
 
-    def theirs(size: int) -> None:
+    def theirs(size: int, kernel: str = "sdpa", kept: str = "dynamic") -> None:
         said["theirs"] = []
+        model.set_attn_implementation(kernel)
         for start in range(0, len(prompts), size):
             rows = [prompt.ids for prompt in prompts[start : start + size]]
             ids, seen = (
@@ -63,20 +65,25 @@ def qa_vs_transformers(machine: Machine, source: str | None) -> Ratio:
                 "do_sample": False,
                 "eos_token_id": stops,
                 "pad_token_id": 0,
+                "cache_implementation": kept,
+                "disable_compile": True,
             }
             with torch.inference_mode():
                 new = model.generate(ids, attention_mask=seen, **options)[:, ids.shape[1] :].tolist()
             texts = (tokenizer.backend.decode(row, skip_special_tokens=True) for row in new)
             said["theirs"] += [text.partition("\n")[0].strip() for text in texts]
 
-    sides = [
-        machine.fastest({str(n): partial(side, n) for n in BATCH_SIZES}, tries=1) for side in (ours, theirs)
-    ]
-    ratio = machine.speedup(sides[0][1], sides[1][1], len(prompts), "questions", TURNS)
+    def best_size(side: Callable[[int], None]) -> int:
+        side(BATCH_SIZES[-1])  # To warm up.
+        return int(machine.fastest({str(n): partial(side, n) for n in BATCH_SIZES}, tries=1)[0])
+
+    our_size, their_size = best_size(ours), best_size(theirs)
+    ways = product(("sdpa", "eager"), ("dynamic", "static"))
+    way, best = machine.fastest({" and ".join(w): partial(theirs, their_size, *w) for w in ways}, tries=1)
+    ratio = machine.speedup(partial(ours, our_size), best, len(prompts), "questions", TURNS)
     equal = sum(a == b for a, b in zip(said["ours"], said["theirs"], strict=True))
-    return noted(
-        ratio, f"batches of {sides[0][0]} and {sides[1][0]}; {equal} of {len(prompts)} answers equal"
-    )
+    sizes = f"batches of {our_size} and {their_size}"
+    return noted(ratio, f"{sizes}; transformers with {way}; {equal} of {len(prompts)} answers equal")
 
 
 def knockout_vs_transformers(machine: Machine, source: str | None) -> Ratio:
@@ -98,16 +105,17 @@ def knockout_vs_transformers(machine: Machine, source: str | None) -> Ratio:
             for batch in batches
         ]
 
-    def theirs() -> None:
+    def theirs(kernel: str) -> None:
+        model.set_attn_implementation(kernel)
         found["theirs"] = [
             _with_hooks(model, batch, blocked) for blocked in (False, True) for batch in batches
         ]
 
-    ratio = machine.speedup(ours, theirs, len(replays), "samples", TURNS + 2)
+    kernel, best = machine.fastest({name: partial(theirs, name) for name in ("sdpa", "eager")}, tries=1)
+    ratio = machine.speedup(ours, best, len(replays), "samples", TURNS)
     ours_found, theirs_found = (torch.cat(found[side]) for side in ("ours", "theirs"))
-    return noted(
-        ratio, f"activations agree to {(ours_found - theirs_found).norm() / theirs_found.norm():.0e}"
-    )
+    error = (ours_found - theirs_found).norm() / theirs_found.norm()
+    return noted(ratio, f"transformers with {kernel}; activations agree to {error:.0e}")
 
 
 @torch.inference_mode()

@@ -97,7 +97,7 @@ class _TakingTurns(Callback):
 
 def fit_vs_bare_loop(machine: Machine) -> Ratio:
     """Each stretch holds the loading of real batches, and a line of `metrics.csv` and of W&B."""
-    watch, turns = _TakingTurns(machine), max(machine.turns // 4, 3)
+    watch, turns = _TakingTurns(machine), max(machine.turns // 3, 3)
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "model": {

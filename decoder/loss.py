@@ -60,8 +60,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
 def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Some rows, their losses and their probabilities, which the next chunk overwrites."""
-    # A CPU is fastest on chunks that fit its cache; a GPU needs large ones to hide its launches.
-    size = max((2**22 if hidden.is_cpu else 2**27) // len(weight), 256)
+    # A CPU is fastest on chunks that fit its cache. A GPU needs large ones to hide its launches, and is
+    # given at least eight, so that a small batch saves memory too.
+    fitting = 2**22 // len(weight) if hidden.is_cpu else min(2**27 // len(weight), -(-len(hidden) // 8))
+    size = max(fitting, 256)
     buffer = hidden.new_empty(min(size, len(hidden)), len(weight), dtype=_exact(weight))
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
