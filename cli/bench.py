@@ -2,8 +2,9 @@
 
 from typing import Any, get_args
 
-from attention import available
+from attention import available, require, resolve
 from attention.kernels import KernelName
+from attention.recipe import parameters_of
 from cli.parsing import Parser
 from cli.printing import print_files, print_table
 from lightning_modules.experiment import Experiment
@@ -41,21 +42,31 @@ def bench_command(arguments: list[str]) -> None:
     experiments = {}
     for name in (one for given in names for one in (available() if given == "all" else [given])):
         for kernel in options.kernels or [None]:
-            settings: dict[str, Any] = {
-                "model.attention": name and parse_yaml(name, "--attentions"),
-                "model.kernel": kernel,
-            }
+            settings = {"model.attention": None if name is None else _attention(name), "model.kernel": kernel}
             experiment = Experiment(flags, "bench", {key: value for key, value in settings.items() if value})
-            experiments[_label(experiment, settings["model.attention"], kernel)] = experiment
+            experiments[_label(experiment, kernel)] = experiment
     folder = RunFolder.at(options.run_dir, "bench").path
     _report(run_bench(experiments, bench, folder))
     print_files(folder, ("bench.png", "bench.csv", "summary.json"))
 
 
-def _label(experiment: Experiment, given: Any, kernel: str | None) -> str:
-    arguments = (
-        [f"{key}={value}" for key, value in given.items() if key != "name"] if type(given) is dict else []
+def _attention(text: str) -> Any:
+    parsed = parse_yaml(text, "--attentions")
+    require(
+        isinstance(parsed.get("name") if isinstance(parsed, dict) else parsed, str),
+        f"--attentions takes names, or mappings with a name, and not {text!r}.",
     )
+    return parsed
+
+
+def _label(experiment: Experiment, kernel: str | None) -> str:
+    """With every argument that is not the default, since a config's may reach some attentions only."""
+    given = experiment.settings["model"]["attention"]
+    arguments = [
+        f"{key}={given[key]}"
+        for key, default in parameters_of(resolve(experiment.attention)[1]).items()
+        if given.get(key, default) != default
+    ]
     return " ".join(filter(None, [experiment.attention, *arguments, kernel]))
 
 
@@ -101,4 +112,6 @@ def _report(summary: dict[str, Any]) -> None:
             for row in sorted(summary["decoding"], key=lambda row: row["context"])
         ),
     )
+    if summary["out_of_memory"]:
+        print(f"\nOut of memory, so missing in part or whole: {', '.join(summary['out_of_memory'])}.")
     print()

@@ -87,15 +87,19 @@ def rehearse(experiment: Experiment, prepare: bool) -> None:
     settings_here = settings.copy()
     settings_here.update(accelerator="cpu", devices=1, num_nodes=1, precision="32-true", logger=False)
     make_trainer(**settings_here)
-    devices = int(settings["devices"]) if str(settings["devices"]).isdigit() else 1
-    Layout(
-        experiment.model.data.batch_size,
-        0,
-        devices * settings["num_nodes"],
-        settings["accumulate_grad_batches"],
-    )
+    planned_layout(experiment)
     if prepare:
         experiment.datamodule.setup("fit")
+
+
+def planned_layout(experiment: Experiment) -> Layout:
+    """How a step would be dealt out, on one device unless the settings count or list more."""
+    settings = experiment.settings["trainer"]
+    devices = settings["devices"]
+    count = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
+    ranks = count * settings["num_nodes"]
+    require(ranks > 0, "--trainer.devices and --trainer.num_nodes must be at least 1.")
+    return Layout(experiment.model.data.batch_size, 0, ranks, settings["accumulate_grad_batches"])
 
 
 def quieten_lightning() -> None:

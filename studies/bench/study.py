@@ -9,8 +9,9 @@ from typing import Any
 import pandas
 import torch
 
-from attention import ConfigError, require
+from attention import require
 from attention.kernels import BACKENDS
+from datamodules.batching import Layout
 from datamodules.progress import say
 from decoder import Decoder
 from lightning_modules.callbacks.training_log import peak_flops
@@ -18,6 +19,7 @@ from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.devices import best_device, gpu_has_bf16
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.experiment.runs import planned_layout, rehearse
 from lightning_modules.figures import literal, new_figure, save_figure
 from studies.bench.instruments import peak_bytes, seconds
 from studies.bench.workloads import Decoding, TrainingStep, random_ids
@@ -58,26 +60,43 @@ def run_bench(experiments: dict[str, Experiment], bench: Bench, folder: Path) ->
     """Write `bench.png` and `summary.json` for the experiments, by label, and return the summary."""
     run, device = RunFolder(folder), torch.device(bench.device)
     run.require_unused_or("decoding")
-    types = {label: _dtype(experiment, device) for label, experiment in experiments.items()}
-    for label, experiment in experiments.items():
-        experiment.model.choose_kernel(device, types[label])
-    training, decoding = [], []
+    for experiment in experiments.values():
+        _require_runnable(experiment, device)
+    training, decoding, too_large = [], [], []
     with run.lock():
         for number, (label, experiment) in enumerate(experiments.items(), 1):
             say(f"[{number}/{len(experiments)}] {label}")
-            module, dtype = experiment.model, types[label]
+            module, dtype = experiment.model, _dtype(experiment, device)
             names = {"label": label, "attention": experiment.attention, "kernel": module.kernel_choice.name}
-            rows = max(module.data.batch_size // experiment.settings["trainer"]["accumulate_grad_batches"], 1)
             try:
-                training.append(names | _training(module, rows, bench, dtype))
-                decoding += [names | row for row in _decoding(module, bench, dtype)]
-            except torch.OutOfMemoryError as error:
-                raise ConfigError(
-                    f"{label} does not fit in memory. Lower --data.batch_size, --contexts or --decode_batch."
-                ) from error
+                training.append(names | _training(module, planned_layout(experiment), bench, dtype))
+                for row in _decoding(module, bench, dtype):
+                    decoding.append(names | row)
+            except RuntimeError as error:
+                # A CPU's allocator has no error of its own.
+                if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                    raise
+                too_large.append(label)
+        require(decoding, "Nothing fits in memory. Lower --data.batch_size, --contexts or --decode_batch.")
         _draw(pandas.DataFrame(training), pandas.DataFrame(decoding), folder)
-        facts = {"threads": torch.get_num_threads(), "decode_batch": bench.decode_batch}
+        facts = {
+            "out_of_memory": too_large,
+            "threads": torch.get_num_threads(),
+            "decode_batch": bench.decode_batch,
+            "models": {label: experiment.settings["model"] for label, experiment in experiments.items()},
+        }
         return run.write_summary({"training": training, "decoding": decoding, **facts}, device)
+
+
+def _require_runnable(experiment: Experiment, device: torch.device) -> None:
+    rehearse(experiment, prepare=False)
+    accelerator = str(experiment.settings["trainer"]["accelerator"]).replace("gpu", "cuda")
+    require(
+        accelerator in ("auto", device.type),
+        f"The settings ask for the accelerator {accelerator}, but `bench` would run on {device}. "
+        "Make --device and --trainer.accelerator agree.",
+    )
+    experiment.model.choose_kernel(device, _dtype(experiment, device))
 
 
 def _dtype(experiment: Experiment, device: torch.device) -> torch.dtype:
@@ -97,25 +116,34 @@ def _decoder(module: DecoderModule, device: str) -> Decoder:
     return decoder
 
 
-def _training(module: DecoderModule, rows: int, bench: Bench, dtype: torch.dtype) -> dict[str, Any]:
+def _training(module: DecoderModule, layout: Layout, bench: Bench, dtype: torch.dtype) -> dict[str, Any]:
     decoder, device, context = _decoder(module, bench.device), torch.device(bench.device), module.data.context
     decoder.activation_checkpointing = module.activation_checkpointing
     if module.compile_blocks:
         torch.compiler.reset()  # Or the variants together would reach the limit of recompilations.
         for block in decoder.blocks:
             block.compile()
+    rows, turns = layout.micro_batch, layout.accumulation
     step = TrainingStep(decoder, module.optimizer_settings, rows, context, dtype, module.document_mask)
-    step()
-    speed = rows * context / median(seconds(step, device) for _ in range(bench.repeats))
+
+    def one_step() -> float:
+        """Every micro-batch after the first is like the second, which finds gradients in place."""
+        first = seconds(step.accumulate, device)
+        later = seconds(step.accumulate, device) * (turns - 1) if turns > 1 else 0.0
+        return first + later + seconds(step.update, device)
+
+    one_step()
+    speed = turns * rows * context / median(one_step() for _ in range(bench.repeats))
     kept = [*decoder.parameters(), *(t for state in step.optimizer.state.values() for t in state.values())]
     peak = peak_flops(device, dtype)
     return {
         "dtype": str(dtype).removeprefix("torch."),
         "batch": rows,
+        "accumulation": turns,
         "context": context,
         "tokens_per_second": speed,
         "mfu": peak and speed * module.description.flops_per_token / peak,
-        "peak_bytes": sum(t.nbytes for t in kept) + peak_bytes(step, device),
+        "peak_bytes": sum(t.nbytes for t in kept) + peak_bytes(one_step, device),
     }
 
 

@@ -46,9 +46,15 @@ class TrainingStep:
         self.positions = packed_positions(rows, length) if packed else None
 
     def __call__(self) -> None:
+        self.accumulate()
+        self.update()
+
+    def accumulate(self) -> None:
         with mixed_precision(self.ids.device, self.dtype):
             nats = self.decoder.loss(self.ids[:, :-1], self.ids[:, 1:], self.positions)
         (nats / self.ids[:, 1:].numel()).backward()
+
+    def update(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.decoder.parameters(), 1.0, foreach=True)
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -44,8 +44,52 @@ def test_bench_measures_each_attention_and_kernel(lightning, tiny):
     rebuild = (table["decode_peak_bytes"] - table["cache_bytes"]).xs(64, level="context")
     assert rebuild["eg_mla kv_rank=4 sdpa"] > 2 * 64 * 64 * 4 > rebuild["mha sdpa"]
     assert all(row["peak_bytes"] > 0 < row["tokens_per_second"] for row in summary("out")["training"])
-    for flags, cause in ((["--kernels", "xformers"], "cannot run"), (["--contexts", "0"], "positive")):
-        assert cause in lightning("bench", *tiny, "--device=cpu", "--attentions=mha", *flags, status=2).err
+
+
+QUICK = ["--device=cpu", "--contexts=8", "--repeats=1", "--run_dir=out"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--kernels=xformers", "cannot run"),
+        ("--contexts=0", "positive"),
+        ("--attentions=null", "takes names"),
+        ("--attentions={rank: 3}", "takes names"),
+        ("--trainer.accumulate_grad_batches=0", "at least 1"),
+        ("--trainer.devices=0", "at least 1"),
+        ("--trainer.devices=3", "multiple of 3"),
+        ("--trainer.accelerator=gpu", "would run on cpu"),
+        (f"--decode_batch={2**50}", "Nothing fits in memory"),
+    ],
+)
+def test_bench_names_a_mistake(lightning, tiny, flag, cause):
+    assert cause in lightning("bench", *tiny, *QUICK, "--attentions=mha", flag, status=2).err
+
+
+def test_labels_show_the_arguments_that_reached_each_attention(lightning, tiny):
+    chosen = ["--config=attention/mla", "--model.attention.kv_rank=4", "--attentions", "mla", "eg_mla"]
+    lightning("bench", *tiny, *QUICK, *chosen)
+    ranks = {label: model["attention"]["kv_rank"] for label, model in summary("out")["models"].items()}
+    assert ranks == {"mla kv_rank=4": 4, "eg_mla": None}
+
+
+def test_an_update_is_spread_over_a_devices_micro_batches(lightning, tiny, monkeypatch):
+    def clock(work, device):
+        work()
+        return 6.0 if work.__name__ == "update" else 1.0
+
+    monkeypatch.setattr("studies.bench.study.seconds", clock)
+    split = ["--trainer.devices=2", "--trainer.accumulate_grad_batches=4"]
+    lightning("bench", *tiny, *QUICK, *split, "--attentions=mha")
+    (row,) = summary("out")["training"]
+    assert (row["batch"], row["tokens_per_second"]) == (1, 4 * 16 / (4 + 6))
+
+
+def test_what_fits_in_memory_is_kept(lightning, tiny):
+    output = lightning("bench", *tiny, *QUICK, "--attentions=mha", "--contexts", "8", 2**50).out
+    assert "Out of memory, so missing in part or whole: mha." in output
+    assert [row["context"] for row in summary("out")["decoding"]] == [8]
 
 
 def test_the_cpu_norm_equals_torchs_with_its_gradients():
