@@ -30,7 +30,7 @@ def bench_command(arguments: list[str]) -> None:
         "--contexts", nargs="+", type=int, default=usual.contexts, help="Lengths to prefill and decode after."
     )
     add("--decode_batch", type=int, default=usual.decode_batch, help="Sequences decoded together.")
-    add("--repeats", type=int, default=usual.repeats, help="Each time is the median of this many.")
+    add("--repeats", type=int, default=usual.repeats, help="Turns that each attention takes.")
     add("--run_dir", help="Folder of the results.")
     parser.add_device()
     options, flags = parser.parse_with_rest(arguments)
@@ -74,6 +74,9 @@ def _report(summary: dict[str, Any]) -> None:
     def megabytes(size: int) -> str:
         return f"{size / 1e6:,.1f}"
 
+    def speed(row: dict[str, Any], key: str) -> str:
+        return f"{row[key]:,.0f} ({row[f'{key}_low']:,.0f}-{row[f'{key}_high']:,.0f})"
+
     print()
     print_table(
         ("training", "kernel", "type", "batch", "tokens/s", "MFU", "peak MB"),
@@ -83,7 +86,7 @@ def _report(summary: dict[str, Any]) -> None:
                 row["kernel"],
                 row["dtype"],
                 f"{row['batch']} x {row['context']}",
-                round(row["tokens_per_second"]),
+                speed(row, "tokens_per_second"),
                 row["mfu"],
                 megabytes(row["peak_bytes"]),
             )
@@ -104,14 +107,15 @@ def _report(summary: dict[str, Any]) -> None:
             (
                 row["label"],
                 row["context"],
-                round(row["prefill_tokens_per_second"]),
-                round(row["decode_tokens_per_second"]),
+                speed(row, "prefill_tokens_per_second"),
+                speed(row, "decode_tokens_per_second"),
                 megabytes(row["cache_bytes"]),
                 megabytes(row["decode_peak_bytes"]),
             )
             for row in sorted(summary["decoding"], key=lambda row: row["context"])
         ),
     )
+    print("\nSpeeds are medians, with the range of the turns.")
     if summary["out_of_memory"]:
-        print(f"\nOut of memory, so missing in part or whole: {', '.join(summary['out_of_memory'])}.")
+        print(f"Out of memory, so missing in part or whole: {', '.join(summary['out_of_memory'])}.")
     print()

@@ -1,36 +1,26 @@
-"""Measures each attention and kernel at one shape."""
+"""Measures each attention and kernel at one shape, in turns."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import pandas
 import torch
+from pandas import DataFrame
 
 from attention import require
-from attention.kernels import BACKENDS
-from datamodules.batching import Layout
 from datamodules.progress import say
-from decoder import Decoder
 from lightning_modules.callbacks.training_log import peak_flops
-from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.devices import best_device, gpu_has_bf16
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.runs import planned_layout, rehearse
-from lightning_modules.figures import literal, new_figure, save_figure
-from studies.bench.instruments import peak_bytes, seconds
-from studies.bench.workloads import Decoding, TrainingStep, random_ids
-from studies.style import line_styles, log_axis
-
-STEPS_PER_REPEAT = 4
-PANELS = {
-    "prefill_tokens_per_second": "prefill (tokens per second)",
-    "decode_tokens_per_second": "decoding (tokens per second)",
-    "decode_peak_bytes": "decoding's peak memory (MB); the cache is faint",
-}
+from studies.bench import measure
+from studies.bench.figure import draw
+from studies.bench.measure import Row
 
 
 @dataclass(frozen=True)
@@ -40,13 +30,13 @@ class Bench:
     Attributes:
         contexts: Prompt lengths to prefill and decode after.
         decode_batch: Sequences decoded together.
-        repeats: Each time is the median of this many, after one to warm up.
+        repeats: The attentions take this many turns, so that a drift of the machine reaches all alike.
         device: By default the GPU, if there is one.
     """
 
     contexts: Sequence[int] = (128, 512, 2048)
     decode_batch: int = 4
-    repeats: int = 3
+    repeats: int = 5
     device: str = field(default_factory=best_device)
 
     def __post_init__(self) -> None:
@@ -62,30 +52,69 @@ def run_bench(experiments: dict[str, Experiment], bench: Bench, folder: Path) ->
     run.require_unused_or("decoding")
     for experiment in experiments.values():
         _require_runnable(experiment, device)
-    training, decoding, too_large = [], [], []
     with run.lock():
-        for number, (label, experiment) in enumerate(experiments.items(), 1):
-            say(f"[{number}/{len(experiments)}] {label}")
-            module, dtype = experiment.model, _dtype(experiment, device)
-            names = {"label": label, "attention": experiment.attention, "kernel": module.kernel_choice.name}
-            try:
-                training.append(names | _training(module, planned_layout(experiment), bench, dtype))
-                for row in _decoding(module, bench, dtype):
-                    decoding.append(names | row)
-            except RuntimeError as error:
-                # A CPU's allocator has no error of its own.
-                if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-                    raise
-                too_large.append(label)
-        require(decoding, "Nothing fits in memory. Lower --data.batch_size, --contexts or --decode_batch.")
-        _draw(pandas.DataFrame(training), pandas.DataFrame(decoding), folder)
+        tables, too_large = _take_turns(experiments, bench)
+        require(
+            tables["decoding"],
+            "Nothing fits in memory. Lower --data.batch_size, --contexts or --decode_batch.",
+        )
+        for row in tables["training"]:
+            experiment = experiments[row["label"]]
+            peak = peak_flops(device, _dtype(experiment, device))
+            row["mfu"] = (
+                peak and row["tokens_per_second"] * experiment.model.description.flops_per_token / peak
+            )
+        draw(DataFrame(tables["training"]), DataFrame(tables["decoding"]), folder)
         facts = {
             "out_of_memory": too_large,
             "threads": torch.get_num_threads(),
             "decode_batch": bench.decode_batch,
             "models": {label: experiment.settings["model"] for label, experiment in experiments.items()},
         }
-        return run.write_summary({"training": training, "decoding": decoding, **facts}, device)
+        return run.write_summary(tables | facts, device)
+
+
+def _take_turns(experiments: dict[str, Experiment], bench: Bench) -> tuple[dict[str, list[Row]], list[str]]:
+    """The two tables, and the labels that ran out of memory. Only one model exists at a time."""
+    turns: dict[tuple[str, str, int], list[Row]] = defaultdict(list)
+    too_large = set()
+    for turn, (label, experiment) in product(range(bench.repeats), experiments.items()):
+        say(f"[turn {turn + 1}/{bench.repeats}] {label}")
+        names = {
+            "label": label,
+            "attention": experiment.attention,
+            "kernel": experiment.model.kernel_choice.name,
+        }
+        try:
+            for table, row in _one_turn(experiment, bench, memory=turn == 0 or label in too_large):
+                turns[table, label, row["context"]].append(names | row)
+        except RuntimeError as error:
+            # A CPU's allocator has no error of its own.
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                raise
+            too_large.add(label)
+    tables: dict[str, list[Row]] = {"training": [], "decoding": []}
+    for (table, _, _), rows in turns.items():
+        tables[table].append(_merged(rows))
+    return tables, sorted(too_large)
+
+
+def _one_turn(experiment: Experiment, bench: Bench, memory: bool) -> Iterator[tuple[str, Row]]:
+    module, device = experiment.model, torch.device(bench.device)
+    dtype = _dtype(experiment, device)
+    yield "training", measure.training(module, planned_layout(experiment), device, dtype, memory)
+    decoder = measure.build(module, device).to(dtype).eval()
+    for context in sorted(set(bench.contexts)):
+        yield "decoding", measure.decoding(decoder, bench.decode_batch, context, memory)
+
+
+def _merged(turns: list[Row]) -> Row:
+    """The first turn's row, with the median and the range of each speed."""
+    row = dict(turns[0])
+    for key in (key for key in turns[0] if key.endswith("per_second")):
+        speeds = [turn[key] for turn in turns]
+        row |= {key: median(speeds), f"{key}_low": min(speeds), f"{key}_high": max(speeds)}
+    return row
 
 
 def _require_runnable(experiment: Experiment, device: torch.device) -> None:
@@ -108,87 +137,3 @@ def _dtype(experiment: Experiment, device: torch.device) -> torch.dtype:
     )
     has_bf16 = device.type == "cuda" and gpu_has_bf16()
     return torch.bfloat16 if precision == "bf16-mixed" or (precision is None and has_bf16) else torch.float32
-
-
-def _decoder(module: DecoderModule, device: str) -> Decoder:
-    decoder = Decoder(module.architecture).to(device)
-    decoder.backend = BACKENDS[module.kernel_choice.name]
-    return decoder
-
-
-def _training(module: DecoderModule, layout: Layout, bench: Bench, dtype: torch.dtype) -> dict[str, Any]:
-    decoder, device, context = _decoder(module, bench.device), torch.device(bench.device), module.data.context
-    decoder.activation_checkpointing = module.activation_checkpointing
-    if module.compile_blocks:
-        torch.compiler.reset()  # Or the variants together would reach the limit of recompilations.
-        for block in decoder.blocks:
-            block.compile()
-    rows, turns = layout.micro_batch, layout.accumulation
-    step = TrainingStep(decoder, module.optimizer_settings, rows, context, dtype, module.document_mask)
-
-    def one_step() -> float:
-        """Every micro-batch after the first is like the second, which finds gradients in place."""
-        first = seconds(step.accumulate, device)
-        later = seconds(step.accumulate, device) * (turns - 1) if turns > 1 else 0.0
-        return first + later + seconds(step.update, device)
-
-    one_step()
-    speed = turns * rows * context / median(one_step() for _ in range(bench.repeats))
-    kept = [*decoder.parameters(), *(t for state in step.optimizer.state.values() for t in state.values())]
-    peak = peak_flops(device, dtype)
-    return {
-        "dtype": str(dtype).removeprefix("torch."),
-        "batch": rows,
-        "accumulation": turns,
-        "context": context,
-        "tokens_per_second": speed,
-        "mfu": peak and speed * module.description.flops_per_token / peak,
-        "peak_bytes": sum(t.nbytes for t in kept) + peak_bytes(one_step, device),
-    }
-
-
-def _decoding(module: DecoderModule, bench: Bench, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
-    decoder, device = _decoder(module, bench.device).to(dtype).eval(), torch.device(bench.device)
-    steps = STEPS_PER_REPEAT * bench.repeats
-    for context in sorted(set(bench.contexts)):
-        ids = random_ids(module.architecture.vocab_size, bench.decode_batch, context, device)
-        run = Decoding(decoder, ids, steps + 2)
-        run.prefill()
-        prefill = median(seconds(run.prefill, device) for _ in range(bench.repeats))
-        run.step()
-        step = median(seconds(run.step, device) for _ in range(steps))
-        yield {
-            "context": context,
-            "prefill_tokens_per_second": ids.numel() / prefill,
-            "decode_tokens_per_second": len(ids) / step,
-            "cache_bytes": run.cache.nbytes,
-            "decode_peak_bytes": run.cache.nbytes + peak_bytes(run.step, device),
-        }
-
-
-def _draw(training: pandas.DataFrame, decoding: pandas.DataFrame, folder: Path) -> None:
-    figure, (first, *others) = new_figure(2, size=(5.0, 3.3), rows=2)
-    styles = line_styles(dict(zip(training["label"], training["attention"], strict=True)))
-    labels = [literal(label) for label in styles]
-    bars = first.barh(
-        labels, training["tokens_per_second"], color=[style["color"] for style in styles.values()]
-    )
-    first.bar_label(bars, [f" {size / 1e6:,.0f} MB" for size in training["peak_bytes"]], fontsize=8)
-    first.set(xlabel="training (tokens per second), with its peak memory", xmargin=0.2)
-    first.invert_yaxis()
-    for axes, (key, name) in zip(others, PANELS.items(), strict=True):
-        unit = 1e6 if key.endswith("bytes") else 1
-        for label, part in decoding.groupby("label", sort=False):
-            axes.plot(part["context"], part[key] / unit, label=literal(str(label)), **styles[str(label)])
-            if unit > 1:
-                axes.plot(
-                    part["context"], part["cache_bytes"] / unit, color=styles[str(label)]["color"], alpha=0.25
-                )
-        axes.set(xlabel="context (tokens)", yscale="log")
-        axes.set_title(name, fontsize=10)
-        log_axis(axes, decoding["context"])
-    figure.legend(
-        *others[0].get_legend_handles_labels(), frameon=False, fontsize=8, loc="outside right upper"
-    )
-    speeds = training[["label", "tokens_per_second", "peak_bytes"]].add_prefix("train_")
-    save_figure(figure, decoding.join(speeds.set_index("train_label"), on="label"), folder / "bench")

@@ -70,14 +70,15 @@ class Decoding:
 
     def __post_init__(self) -> None:
         self.cache = self.decoder.new_cache(self.ids.shape[1] + self.steps)
-        self._next = self.ids
+        # All are kept: the memory gauge warns if a tensor from before it started is freed.
+        self._pieces = [self.ids]
 
     def prefill(self) -> None:
         self.cache.reset()
-        self._next = self.ids
+        self._pieces = [self.ids]
         self.step()
 
     @torch.inference_mode()
     def step(self) -> None:
-        hidden = self.decoder.hidden(self._next, cache=self.cache)[:, -1:]
-        self._next = project(hidden, self.decoder.head_weight).argmax(dim=-1)
+        hidden = self.decoder.hidden(self._pieces[-1], cache=self.cache)[:, -1:]
+        self._pieces.append(project(hidden, self.decoder.head_weight).argmax(dim=-1))

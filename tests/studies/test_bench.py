@@ -79,11 +79,23 @@ def test_an_update_is_spread_over_a_devices_micro_batches(lightning, tiny, monke
         work()
         return 6.0 if work.__name__ == "update" else 1.0
 
-    monkeypatch.setattr("studies.bench.study.seconds", clock)
+    monkeypatch.setattr("studies.bench.measure.seconds", clock)
     split = ["--trainer.devices=2", "--trainer.accumulate_grad_batches=4"]
     lightning("bench", *tiny, *QUICK, *split, "--attentions=mha")
     (row,) = summary("out")["training"]
     assert (row["batch"], row["tokens_per_second"]) == (1, 4 * 16 / (4 + 6))
+
+
+def test_attentions_take_turns_so_that_a_drift_shows_in_both(lightning, tiny, monkeypatch):
+    # A turn reads the clock nine times, and twice more in the first, for the memory.
+    times = iter([1.0] * 22 + [4.0] * 18 + [2.0] * 18)
+    monkeypatch.setattr("studies.bench.measure.seconds", lambda work, device: (work(), next(times))[1])
+    lightning("bench", *tiny, *QUICK, "--repeats=3", "--attentions", "mha", "mla")
+    speeds = [
+        [row[f"tokens_per_second{end}"] for end in ("_low", "", "_high")]
+        for row in summary("out")["training"]
+    ]
+    assert speeds == [[16, 32, 64]] * 2
 
 
 def test_what_fits_in_memory_is_kept(lightning, tiny):

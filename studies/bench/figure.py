@@ -1,0 +1,63 @@
+"""`bench.png`: medians, with the range of the turns."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from pandas import DataFrame
+
+from lightning_modules.figures import literal, new_figure, save_figure
+from studies.style import line_styles, log_axis
+
+PANELS = {
+    "prefill_tokens_per_second": "prefill (tokens per second)",
+    "decode_tokens_per_second": "decoding (tokens per second)",
+    "decode_peak_bytes": "decoding's peak memory (MB); the cache is faint",
+}
+SPEED = ["tokens_per_second", "tokens_per_second_low", "tokens_per_second_high"]
+
+
+def draw(training: DataFrame, decoding: DataFrame, folder: Path) -> None:
+    figure, (first, *others) = new_figure(2, size=(5.0, 3.3), rows=2)
+    styles = line_styles(dict(zip(training["label"], training["attention"], strict=True)))
+    speed, low, high = (training[key] for key in SPEED)
+    bars = first.barh(
+        [literal(label) for label in styles],
+        speed,
+        xerr=(speed - low, high - speed),
+        color=[style["color"] for style in styles.values()],
+        ecolor="gray",
+    )
+    first.bar_label(bars, [f" {size / 1e6:,.0f} MB" for size in training["peak_bytes"]], fontsize=8)
+    first.set(xmargin=0.2, axisbelow=True)
+    first.set_title("training (tokens per second), with its peak memory", fontsize=10)
+    first.invert_yaxis()
+    for axes, (key, name) in zip(others, PANELS.items(), strict=True):
+        unit = 1e6 if key.endswith("bytes") else 1
+        for label, part in decoding.groupby("label", sort=False):
+            style, contexts = styles[str(label)], part["context"]
+            axes.plot(contexts, part[key] / unit, label=literal(str(label)), **style)
+            if unit > 1:
+                axes.plot(contexts, part["cache_bytes"] / unit, color=style["color"], alpha=0.25)
+            else:
+                axes.vlines(contexts, part[f"{key}_low"], part[f"{key}_high"], style["color"], alpha=0.5)
+        axes.set(xlabel="context (tokens)")
+        axes.set_title(name, fontsize=10)
+        log_axis(axes, decoding["context"])
+        _plain_scale(axes, decoding[key].max() / decoding[key].min())
+    figure.legend(
+        *others[0].get_legend_handles_labels(), frameon=False, fontsize=8, loc="outside right upper"
+    )
+    speeds = training[["label", *SPEED, "peak_bytes"]].add_prefix("train_")
+    save_figure(figure, decoding.join(speeds.set_index("train_label"), on="label"), folder / "bench")
+
+
+def _plain_scale(axes: Axes, span: float) -> None:
+    """From zero where the values are close, so that noise does not fill the panel."""
+    if span < 5:
+        axes.set_ylim(bottom=0)
+    else:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.8g}"))
