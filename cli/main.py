@@ -1,6 +1,8 @@
 """Picks the command. It imports nothing heavy, so that `--help` answers at once."""
 
 import difflib
+import os
+import select
 import sys
 import traceback
 from collections.abc import Sequence
@@ -50,9 +52,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(COMMANDS)}."
         return _fail(f"Unknown command {command!r}. {hint}", 2)
     try:
-        return _run(command, rest)
+        status = _run(command, rest)
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
+    except BrokenPipeError:
+        if not _reader_has_left():
+            raise
+        # As after `| head`. Python would otherwise fail once more, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 def _run(command: str, arguments: list[str]) -> int:
@@ -72,6 +82,15 @@ def _run(command: str, arguments: list[str]) -> int:
         return _fail(str(error), 2)
     except RunError as error:
         return _fail(str(error), error.status)
+
+
+def _reader_has_left() -> bool:
+    """Whether the broken pipe is stdout, and not one to a worker."""
+    if not hasattr(select, "poll"):
+        return False
+    watch = select.poll()
+    watch.register(sys.stdout, select.POLLERR)
+    return bool(watch.poll(0))
 
 
 def _fail(message: str, status: int) -> int:

@@ -2,11 +2,15 @@
 
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Self
+from typing import Self, TypeVar
 
 FIRST_REPORT_SECONDS = 2.0
 LONGEST_SILENCE_SECONDS = 60.0
+COUNT_SECONDS = 10.0
+
+Item = TypeVar("Item")
 
 
 def say(message: str) -> None:
@@ -16,6 +20,16 @@ def say(message: str) -> None:
 def time_left(seconds: float, done: int, remaining: int) -> timedelta:
     """At the pace of what is done, in whole seconds."""
     return timedelta(seconds=round(seconds / done * remaining))
+
+
+def counted(task: str, items: Sequence[Item]) -> Iterator[Item]:
+    """The items, with a line every few seconds while working through them is slow."""
+    start = reported = time.monotonic()
+    for done, item in enumerate(items):
+        if done and (now := time.monotonic()) - reported > COUNT_SECONDS:
+            say(f"{task} {done}/{len(items)}  {time_left(now - start, done, len(items) - done)} left")
+            reported = now
+        yield item
 
 
 class Progress:

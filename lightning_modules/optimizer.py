@@ -45,6 +45,11 @@ class OptimizerSettings:
             "model.optimizer.betas and momentum must be at least 0 and below 1.",
         )
 
+    @property
+    def has_default_rates(self) -> bool:
+        """Whether any rate in use is still the one for a small model trained from scratch."""
+        return self.lr is None or (self.name == "muon" and self.muon_lr == OptimizerSettings.muon_lr)
+
 
 def matrices_of(network: nn.Module) -> set[Tensor]:
     """The weights of `nn.Linear` layers, and the stacks of matrices that attentions declare."""

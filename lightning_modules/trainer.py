@@ -1,6 +1,7 @@
 """Lightning's Trainer, with attnlab's defaults and with intervals counted in optimizer steps."""
 
 import os
+import warnings
 from typing import Any
 
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
@@ -37,6 +38,18 @@ EPOCH_SETTINGS = (
     "limit_train_batches",
     "overfit_batches",
 )
+# Warnings about Lightning's own code, or about choices that attnlab makes on purpose.
+NEEDLESS_WARNINGS = (
+    r".*isinstance\(treespec, LeafSpec\)",
+    "You have overridden `transfer_batch_to_device`",
+    # A block's memory may be a view. It is only read, and the block's hook also hangs on its first output.
+    r"FSDP2-wrapped module \(.*Block\) returned a view tensor",
+)
+
+
+def ignore_needless_warnings() -> None:
+    for pattern in NEEDLESS_WARNINGS:
+        warnings.filterwarnings("ignore", pattern)
 
 
 def make_trainer(sharded_checkpoints: bool = False, **settings: Any) -> Trainer:
@@ -46,6 +59,7 @@ def make_trainer(sharded_checkpoints: bool = False, **settings: Any) -> Trainer:
     depends on the accumulation. Precision is bf16-mixed on a GPU that has it, and fp32 elsewhere.
     The strategy `fsdp` is FSDP2, and `sharded_checkpoints` applies to it alone.
     """
+    ignore_needless_warnings()
     settings = DEFAULTS | settings
     for name in EPOCH_SETTINGS:
         require(

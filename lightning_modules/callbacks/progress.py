@@ -48,6 +48,11 @@ class ProgressLines(ProgressBar):
         )
         if trainer.global_step:
             self.print(f"Resuming at step {trainer.global_step}.")
+        elif module.pretrained and module.optimizer_settings.has_default_rates:
+            self.print(
+                "warning: the default learning rates are for training from scratch, and can undo what this "
+                "model has learned. To fine-tune it, add --config qa/finetune."
+            )
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         step, steps, now = trainer.global_step, trainer.max_steps, time.monotonic()

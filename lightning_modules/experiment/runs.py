@@ -4,7 +4,6 @@ import json
 import logging
 import secrets
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
@@ -30,10 +29,7 @@ from lightning_modules.figures import draw_loss
 from lightning_modules.files import write_text
 from lightning_modules.loggers import MetricsFile, WandbLog, default_project
 from lightning_modules.question_answering import QuestionAnswering
-from lightning_modules.trainer import as_list, make_trainer
-
-# Warnings about Lightning's own code, or about choices that attnlab makes on purpose.
-NEEDLESS_WARNINGS = (".*isinstance\\(treespec, LeafSpec\\)", "You have overridden `transfer_batch_to_device`")
+from lightning_modules.trainer import as_list, ignore_needless_warnings, make_trainer
 
 
 @dataclass(frozen=True)
@@ -105,8 +101,7 @@ def planned_layout(experiment: Experiment) -> Layout:
 def quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for pattern in NEEDLESS_WARNINGS:
-        warnings.filterwarnings("ignore", pattern)
+    ignore_needless_warnings()
 
 
 def evaluate(experiment: Experiment) -> Outcome:

@@ -59,7 +59,7 @@ def measure_models(
     with run.lock():
         for number, (subject, model) in enumerate(zip(subjects, models, strict=True), 1):
             batches = _batches(model, settings, tokens)
-            say(f"[{number}/{len(subjects)}] {subject.name}")
+            say(f"[{number}/{len(subjects)}] Measuring the heads of {subject.name}")
             trained = _grams(model.load(device), batches)
             untrained = _grams(Decoder(model.architecture, _seed_of(subject)).to(device).eval(), batches)
             for (source, layer), gram in trained.items():

@@ -76,7 +76,8 @@ def execute(plan: Plan, folder: Path, jobs: int = 1, slurm: Slurm | None = None)
         start = time.monotonic()
         for done, run in enumerate(ended, 1):
             left = time_left(time.monotonic() - start, done, len(due) - done)
-            say(f"[{done}/{len(due)}] {run.folder.name} {status_of(run.folder)[0]}. About {left} left.")
+            line = f"[{done}/{len(due)}] {run.folder.name} {status_of(run.folder)[0]}."
+            say(f"{line} About {left} left." if left else line)
 
 
 def _runs(plan: Plan, folder: Path) -> list[Run]:

@@ -150,3 +150,12 @@ def test_the_quickstart_model_beats_xz_on_wikitext(lightning, shared_data):
     assert found["data"]["validation_bytes"] == valid.stat().st_size
     assert found["tokens"] <= 410_000
     assert found["val_bpb"] <= 2.30
+
+
+def test_fine_tuning_at_the_rates_for_a_new_model_warns(lightning, tiny):
+    def warns(*flags):
+        return "training from scratch" in lightning("fit", *tiny, "--trainer.max_steps=1", *flags).err
+
+    assert not warns("--run_dir=first")
+    assert warns("--model.pretrained=first", "--model.optimizer.lr=1e-4", "--run_dir=second")
+    assert not warns("--model.pretrained=first", "--config=qa/finetune", "--run_dir=third")

@@ -65,3 +65,19 @@ def test_help_lists_the_commands_without_importing_torch():
 
 def test_an_unknown_command_exits_2(lightning):
     assert "Did you mean fit?" in lightning("fitt", status=2).err
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    script = (
+        "import cli.main as m; m._run = lambda *_: print('x' * 10**6); raise SystemExit(m.main(['list']))"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as run:
+        run.stdout.close()
+        assert (run.stderr.read(), run.wait()) == (b"", 141)
+
+
+def test_any_other_broken_pipe_is_shown():
+    script = "import cli.main as m\ndef run(*_): raise BrokenPipeError\nm._run = run; m.main(['list'])"
+    assert b"BrokenPipeError" in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr
