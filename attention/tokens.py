@@ -59,7 +59,9 @@ class Tokens:
             raise ConfigError(f"RoPE turns pairs of channels, so head_dim must be even, not {size}.")
         cos, sin = remember(self._memo, (size, t.dtype), lambda: self._tables(size, t.dtype))
         shape = (*self.positions.shape, *[1] * (t.ndim - 3), size)
-        return t.roll(size // 2, dims=-1).mul_(sin.view(shape)).addcmul_(t, cos.view(shape))
+        # Not `roll`, which compiles to a slower loop.
+        swapped = torch.cat(t.chunk(2, dim=-1)[::-1], dim=-1)
+        return swapped.mul_(sin.view(shape)).addcmul_(t, cos.view(shape))
 
     def last(self, count: int) -> "Tokens":
         """The newest `count` tokens."""
