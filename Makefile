@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart lint test test-fast bench
+.PHONY: install quickstart lint test test-all test-fast bench
 
 install: .venv/installed
 
@@ -20,7 +20,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# Side by side, since mypy uses one core.
+test: install
+	$(MAKE) --no-print-directory --jobs 2 lint test-all
+
+test-all: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 bench: install .peers/installed
