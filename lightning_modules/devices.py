@@ -8,5 +8,10 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def device_count(devices: list[int] | str | int) -> int | None:
+    """How many `trainer.devices` asks for on each node. None for all that are there."""
+    return len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else None
+
+
 def gpu_has_bf16() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

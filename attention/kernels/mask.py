@@ -29,6 +29,11 @@ class Mask:
     blocked: tuple[Callable[[Tensor, int], Tensor], ...] = ()
     memo: Memo = field(default_factory=dict, init=False, repr=False)
 
+    @property
+    def nearest_positions(self) -> Tensor | None:
+        """The host's copy where there is one, which is read without waiting for the device."""
+        return self.positions if self.host_positions is None else self.host_positions
+
     def is_plain(self, keys: int) -> bool:
         """Whether causality is the only limit."""
         return self.positions is None and not self.blocked and (self.window is None or self.window >= keys)
@@ -51,7 +56,7 @@ class Mask:
 
     def document_lengths(self, rows: int, length: int) -> list[int]:
         """The lengths of the documents in a batch of whole rows, laid end to end."""
-        positions = self.positions if self.host_positions is None else self.host_positions
+        positions = self.nearest_positions
         if positions is None:
             return [length] * rows
         opens = positions.cpu().expand(rows, length) == 0

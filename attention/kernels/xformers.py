@@ -67,8 +67,7 @@ class _Traceable(SDPA):
         if query.shape[1] < keys.shape[1] or mask.blocked:
             return super().masked(query, keys, values, mask, scale)
         keys, values = repeat_heads(keys, query.shape[2]), repeat_heads(values, query.shape[2])
-        positions = mask.positions if mask.host_positions is None else mask.host_positions
-        return cast(Tensor, attend_rows(query, keys, values, positions, mask.window, scale)[0])
+        return cast(Tensor, attend_rows(query, keys, values, mask.nearest_positions, mask.window, scale)[0])
 
 
 _TRACEABLE = _Traceable()

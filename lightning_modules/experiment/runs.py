@@ -21,6 +21,7 @@ from lightning_modules.callbacks.checkpoints import Checkpoints
 from lightning_modules.callbacks.question_scores import QuestionScores
 from lightning_modules.callbacks.samples import Samples
 from lightning_modules.callbacks.training_log import TrainingLog
+from lightning_modules.devices import device_count
 from lightning_modules.errors import RunError
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.resume import find_start, require_same_data, set_aside_shorter_run
@@ -91,9 +92,8 @@ def rehearse(experiment: Experiment, prepare: bool) -> None:
 def planned_layout(experiment: Experiment) -> Layout:
     """How a step would be dealt out, on one device unless the settings count or list more."""
     settings = experiment.settings["trainer"]
-    devices = settings["devices"]
-    count = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
-    ranks = count * settings["num_nodes"]
+    devices = device_count(settings["devices"])
+    ranks = (1 if devices is None else devices) * settings["num_nodes"]
     require(ranks > 0, "--trainer.devices and --trainer.num_nodes must be at least 1.")
     return Layout(experiment.model.data.batch_size, 0, ranks, settings["accumulate_grad_batches"])
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_modules.devices import device_count
 from lightning_modules.errors import DivergedError, InterruptedRun, RunError
 from lightning_modules.experiment import Experiment, fit
 from lightning_modules.experiment.runs import quieten_lightning
@@ -51,8 +52,7 @@ class Run:
     @property
     def devices(self) -> int | None:
         """On each node. None for all that are there."""
-        devices = self.settings["trainer"]["devices"]
-        return len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else None
+        return device_count(self.settings["trainer"]["devices"])
 
     def __call__(self) -> None:
         quieten_lightning()
