@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from attention.errors import ConfigError, require
+from attention.rotary import Rotary
 from attention.tokens import Tokens
 
 Memory = dict[str, Tensor]
 """What an attention caches: named tensors, each `[B, T, ...]`, such as keys and values or a latent."""
+
+STEPS_AHEAD = 32
 
 
 class Slot:
@@ -185,6 +188,8 @@ class Cache:
         self.has_boundaries = False
         self.slots = [LayerSlot(self.capacity, window) for window in self._windows]
         self.tokens = Slot(self.capacity, max(slot.capacity for slot in self.slots))
+        # What `step` has prepared, and from which length on. Any other change to the tokens drops it.
+        self._ahead: tuple[Tokens, int] | None = None
 
     def claim(self, owner: Hashable, windows: Sequence[int | None], rows: int) -> None:
         """Raise unless this decoder, whose layers need these windows, can append a batch of so many rows."""
@@ -208,6 +213,7 @@ class Cache:
 
         def undo() -> None:
             self.length, self.has_boundaries = before
+            self._ahead = None
             for step in steps:
                 step()
 
@@ -237,8 +243,22 @@ class Cache:
     def advance(self, tokens: Tokens) -> Tokens:
         """Store the new tokens' ids and positions, and return the cached tokens followed by them."""
         self.lengthen(tokens.ids.shape[1])
+        self._ahead = None
         history = self.tokens.append({"ids": tokens.ids, "positions": tokens.positions})
         return Tokens(history["ids"], history["positions"], tokens.rotary)
+
+    def step(self, ids: Tensor, rotary: Rotary) -> tuple[Tokens, Tokens]:
+        """`advance` by one token, `[B, 1]`, and also return it. Many such steps share RoPE's tables."""
+        if self._ahead is None or self.length >= self._ahead[1] + STEPS_AHEAD:
+            positions = (
+                torch.arange(STEPS_AHEAD, device=ids.device).expand(len(ids), -1) + self.next_position()
+            )
+            self._ahead = Tokens(ids.expand_as(positions), positions, rotary), self.length
+        ahead, start = self._ahead
+        tokens = ahead.column(self.length - start, ids)
+        history = self.advance(tokens)
+        self._ahead = ahead, start
+        return tokens, history
 
     def lengthen(self, tokens: int) -> None:
         length = self.length + tokens
@@ -249,6 +269,7 @@ class Cache:
     def select(self, rows: Tensor) -> None:
         """Keep only the sequences with these indices."""
         require(torch.as_tensor(rows).ndim == 1, "The rows to keep must be a vector of indices.")
+        self._ahead = None
         for slot in (self.tokens, *self.slots):
             slot.select(rows)
 
@@ -262,6 +283,7 @@ class Cache:
         gaps = [place for place, row in enumerate(order) if place != row]
         device = self.tokens.storage["ids"].device
         sources, targets = torch.tensor([[order[gap] for gap in gaps], gaps], dtype=torch.long, device=device)
+        self._ahead = None
         for slot in (self.tokens, *self.slots):
             slot.move(sources, targets, len(rows))
         return order

@@ -91,10 +91,18 @@ class Tokens:
         ids, positions = self.ids[:, start:end], self.positions[:, start:end]
         return remember(self._memo, ("between", start, end), lambda: Tokens(ids, positions, self.rotary))
 
+    def column(self, index: int, ids: Tensor) -> "Tokens":
+        """Tokens `[B, 1]` at the positions of this column, which read RoPE's tables from these."""
+        tokens = Tokens(ids, self.positions[:, index, None], self.rotary)
+        tokens._memo["column of"] = self, index
+        return tokens
+
     def _tables_like(self, size: int, dtype: torch.dtype, axes: int) -> tuple[Tensor, Tensor]:
-        cos, sin = remember(self._memo, (size, dtype), lambda: self._tables(size, dtype))
+        column_of = None if torch.compiler.is_compiling() else self._memo.get("column of")
+        source, index = column_of or (self, slice(None))
+        cos, sin = remember(source._memo, (size, dtype), lambda: source._tables(size, dtype))
         shape = (*self.positions.shape, *[1] * (axes - 3), size)
-        return cos.view(shape), sin.view(shape)
+        return cos[:, index].view(shape), sin[:, index].view(shape)
 
     def _tables(self, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         # Angles are never stored on a module: a cast to bf16 would merge positions 256 and 257.

@@ -29,6 +29,7 @@ def _ours(
     architecture = Architecture(Recipe.parse(attention), VOCABULARY, Shape(layers, width=512, heads=8))
     decoder = Decoder(architecture).to(machine.device, machine.dtype).eval()
     decoder.backend = BACKENDS[choose_kernel("auto", machine.device, machine.dtype).name]
+    decoder.stack_projections()
     return Decoding(
         decoder, random_ids(VOCABULARY, rows, context, machine.device), STEPS * (machine.turns + 3)
     )

@@ -11,7 +11,7 @@ from torch.nn import functional
 from attention import Attention, Context, Memory, RMSNorm
 from attention.base import attend
 from attention.training import Terms
-from decoder.linear import Linear
+from decoder.linear import Linear, one_product, stack_weights
 from decoder.shape import Shape
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -38,8 +38,9 @@ class FeedForward(nn.Module):
         self.down = Linear(shape.ffn_size, shape.width, shape.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        up, activation = self.up(x), ACTIVATIONS[self.kind]
-        hidden = activation(up) if self.gate is None else activation(self.gate(x)) * up
+        with one_product(x):
+            up, activation = self.up(x), ACTIVATIONS[self.kind]
+            hidden = activation(up) if self.gate is None else activation(self.gate(x)) * up
         return cast(Tensor, self.down(hidden))
 
 
@@ -60,8 +61,18 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context, memory: Memory | None) -> tuple[Tensor, Memory, Terms]:
         """Returns the new residual stream, `[B, T, width]`, and the attention's memory and terms."""
-        attended, used, terms = attend(self.attention, self.attention_norm(x), context, memory)
+        with one_product(normed := self.attention_norm(x)):
+            attended, used, terms = attend(self.attention, normed, context, memory)
         if self.output_bias is not None:
             attended = attended + self.output_bias
         y = x + self.attention_post_norm(attended)
         return y + self.ffn_post_norm(self.ffn(self.ffn_norm(x if self.parallel else y))), used, terms
+
+    def stack_projections(self) -> None:
+        """Stack the weights that read the attention's input, and those that read the feed-forward's."""
+        for part, output in ((self.attention, "out"), (self.ffn, "down")):
+            stack_weights(
+                layer
+                for name, layer in part.named_children()
+                if type(layer) is Linear and name != output and layer.in_features == self.attention.spec.width
+            )

@@ -122,6 +122,15 @@ class Decoder(nn.Module):
             block.compile(**options)
         self._fused_loss = compile_chunk_loss(**options)
 
+    def stack_projections(self) -> None:
+        """Let an eager decoding step on a CPU take one product for the projections that share an input.
+
+        Their weights then share storage, so do this after any cast, and not to a model that is sharded.
+        """
+        if self.head_weight.is_cpu:
+            for block in self.blocks:
+                block.stack_projections()
+
     def forward(self, ids: Tensor, positions: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         """Logits `[B, T, vocabulary]`. The arguments are those of `hidden`."""
         with nullcontext() if cache is None else cache.undoing_failure():
@@ -265,14 +274,11 @@ class Decoder(nn.Module):
             positions = positions.expand_as(ids)
         has_boundaries = positions is not None
         host_positions = positions if positions is not None and positions.is_cpu else None
-        if positions is None:
-            start = 0 if cache is None else cache.next_position()
-            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids) + start
-        tokens = history = Tokens(ids, positions.to(ids.device, non_blocking=True), self.architecture.rotary)
+        tokens, history = self._tokens(ids, positions, cache)
         if cache is not None:
-            history = cache.advance(tokens)
             has_boundaries = cache.has_boundaries = cache.has_boundaries or has_boundaries
         # Only a long sequence needs a look at its positions, which waits for the device.
+        positions = tokens.positions if positions is None else positions
         limit, length = self.architecture.shape.learned_positions, cache.length if cache else ids.shape[1]
         if limit and length > limit and (positions.is_meta or positions.max() >= limit):
             raise ConfigError(
@@ -295,3 +301,14 @@ class Decoder(nn.Module):
             )
             for layer, w in enumerate(windows)
         ]
+
+    def _tokens(self, ids: Tensor, positions: Tensor | None, cache: Cache | None) -> tuple[Tokens, Tokens]:
+        """The tokens of this pass, and the cached ones followed by them."""
+        rotary = self.architecture.rotary
+        if positions is None:
+            if cache is not None and ids.shape[1] == 1 and not torch.is_grad_enabled():
+                return cache.step(ids, rotary)
+            start = 0 if cache is None else cache.next_position()
+            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids) + start
+        tokens = Tokens(ids, positions.to(ids.device, non_blocking=True), rotary)
+        return tokens, tokens if cache is None else cache.advance(tokens)

@@ -222,4 +222,6 @@ def load_model(
 ) -> tuple[Decoder, Tokenizer]:
     """The decoder of a MODEL, in evaluation mode, and its tokenizer."""
     stored = open_model(reference)
-    return stored.load(device, kernel, dtype), stored.tokenizer
+    decoder = stored.load(device, kernel, dtype)
+    decoder.stack_projections()
+    return decoder, stored.tokenizer

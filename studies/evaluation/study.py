@@ -66,6 +66,7 @@ def evaluate_models(
         for name, stored in models.items():
             ranks = fabric.global_rank, fabric.world_size
             decoder = stored.load(fabric.device, dtype=settings.dtype)
+            decoder.stack_projections()
             model = LoadedModel(name, decoder, stored.tokenizer, stored.context, size, *ranks)
             dtypes[name] = str(decoder.head_weight.dtype).removeprefix("torch.")
             with using_library(matmul_library(fabric.device)):

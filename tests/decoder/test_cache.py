@@ -1,16 +1,18 @@
 """The cache of every attention: its logits, its size, and what a step copies."""
 
 import copy
+import random
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
-from attention import Cache, ConfigError, Mask
+from attention import Cache, ConfigError, Mask, Tokens
+from attention.cache import STEPS_AHEAD
 from attention.kernels import BACKENDS
 from decoder import LayerGroups
-from tests.models import VARIANTS, random_ids, task_of, tiny_decoder
+from tests.models import VARIANTS, packed, random_ids, task_of, tiny_decoder
 
 HEADS, HEAD_DIM, CAPACITY = 4, 8, 14
 
@@ -206,3 +208,44 @@ def test_a_step_copies_nothing_of_the_caches_size(variant, backend):
 @pytest.mark.parametrize("name", ["eg_mla", "lrkv", "tpa"])
 def test_that_measure_sees_the_attentions_that_rebuild_their_keys(name):
     assert largest_allocation_of_a_step(name, "sdpa") > 1
+
+
+@torch.no_grad()
+def test_steps_share_rope_tables(monkeypatch):
+    decoder, ids, sizes, tables = tiny_decoder().double(), random_ids(2, 2 * STEPS_AHEAD), [], Tokens._tables
+    expected, cache = decoder(ids), decoder.new_cache(ids.shape[1])
+    monkeypatch.setattr(Tokens, "_tables", lambda *given: sizes.append(given[1]) or tables(*given))
+    assert_close(torch.cat([decoder(column[:, None], cache=cache) for column in ids.T], dim=1), expected)
+    assert len(sizes) == 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+@torch.no_grad()
+def test_steps_follow_any_change_to_the_rows_or_positions(seed):
+    generator, decoder = random.Random(seed), tiny_decoder().double()
+    ids, positions, cache = (
+        random_ids(6, 3),
+        packed([3], [1, 2], [2, 1], [3], [1, 2], [2, 1]),
+        decoder.new_cache(80),
+    )
+    decoder(ids, positions, cache)
+    for step in range(30):
+        change, rows = generator.choice(["select", "compact", "undo", "restart", None]), range(len(ids))
+        new, given = random_ids(len(ids), 1, step), None
+        if change == "select":
+            cache.select(kept := torch.tensor(generator.choices(rows, k=5)))
+        elif change == "compact":
+            kept = cache.compact(generator.sample(rows, max(len(ids) - 1, 1)))
+        else:
+            kept = list(rows)
+        ids, positions, new = ids[kept], positions[kept], new[kept]
+        following = positions[:, -1:] + 1
+        if change == "undo":
+            undo = cache.mark()
+            decoder(new, 0 * following, cache)
+            decoder(new, cache=cache)
+            undo()
+        elif change == "restart":
+            following = given = following * (new % 2)
+        ids, positions = torch.cat([ids, new], dim=1), torch.cat([positions, following], dim=1)
+        assert_close(decoder(new, given, cache), decoder(ids, positions)[:, -1:])
