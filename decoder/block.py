@@ -38,9 +38,15 @@ class FeedForward(nn.Module):
         self.down = Linear(shape.ffn_size, shape.width, shape.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        activation = ACTIVATIONS[self.kind]
         with one_product(x):
-            up, activation = self.up(x), ACTIVATIONS[self.kind]
-            hidden = activation(up) if self.gate is None else activation(self.gate(x)) * up
+            if self.gate is None:
+                hidden = activation(self.up(x))
+            elif torch.is_grad_enabled():
+                up = self.up(x)
+                hidden = activation(self.gate(x)) * up
+            else:  # Half the memory, which a CPU's cache repays with a tenth of the time.
+                hidden = activation(self.gate(x)).mul_(self.up(x))
         return cast(Tensor, self.down(hidden))
 
 

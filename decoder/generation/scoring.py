@@ -33,12 +33,18 @@ def batches_of(prompts: Rows, continuations: Rows, tokens: int) -> Iterator[list
 
     The longest come first, so that a lack of memory shows at once.
     """
-    order = sorted(
-        range(len(prompts)), key=lambda n: (-len(prompts[n]), list(prompts[n]), -len(continuations[n]))
-    )
+    shortest: dict[tuple[int, ...], int] = {}
+    for prompt, more in zip(map(tuple, prompts), continuations, strict=True):
+        shortest[prompt] = min(shortest.get(prompt, len(more)), len(more))
+
+    def place(index: int) -> tuple[int, int, tuple[int, ...], int]:
+        """Among prompts of one length, those with short continuations come last and share their padding."""
+        prompt = tuple(prompts[index])
+        return -len(prompt), -shortest[prompt], prompt, -len(continuations[index])
+
     batch: list[int] = []
     longest = 0
-    for index in order:
+    for index in sorted(range(len(prompts)), key=place):
         length = len(prompts[index]) + len(continuations[index])
         if batch and (len(batch) + 1) * max(longest, length) > tokens:
             yield batch

@@ -82,7 +82,7 @@ CHANGES = {
     "a transposed weight": transpose_weight,
     "a cast": lambda decoder: decoder.float(),
     "a hook on an input": hook_input,
-    "a hook on an output": lambda decoder: decoder.blocks[0].ffn.up.register_forward_hook(
+    "a hook on an output": lambda decoder: decoder.blocks[0].ffn.gate.register_forward_hook(
         lambda _, given, output: output.neg_()
     ),
     "stacked twice": lambda decoder: decoder.stack_projections(),

@@ -39,3 +39,8 @@ def test_batches_hold_every_request_once_within_the_budget():
         assert sorted(index for batch in batches for index in batch) == list(range(20))
         for batch in batches:
             assert len(batch) == 1 or len(batch) * max(len(prompts[n] + more[n]) for n in batch) <= budget
+
+
+def test_short_rows_share_a_batch_and_equal_prompts_stay_together():
+    prompts, more = [[0], [5], [0], [0], [7], [9]], [[1] * length for length in (2, 9, 9, 3, 9, 9)]
+    assert list(batches_of(prompts, more, 20)) == [[1, 4], [5, 2], [3, 0]]
