@@ -7,9 +7,9 @@ from attention.plugins.recipe import parameters_of
 from cli.parsing import CommandParser
 from cli.printing import print_files, print_table
 from lightning_modules.experiment import Experiment
-from lightning_modules.experiment.assignments import read_assignments
-from lightning_modules.experiment.config_files import parse_yaml
 from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.settings.assignments import read_assignments
+from lightning_modules.settings.config_files import parse_yaml
 from studies.bench import Bench, run_bench
 
 

@@ -16,8 +16,8 @@ from decoder.check.facts import SHIFT
 from decoder.check.gate import stand_ins
 from decoder.check.suite import check_architecture, isolated
 from lightning_modules.experiment import Experiment
-from lightning_modules.experiment.assignments import read_assignments
-from lightning_modules.experiment.attention_choice import typed_arguments
+from lightning_modules.settings.assignments import read_assignments
+from lightning_modules.settings.attention_choice import typed_arguments
 
 ARGUMENT = "model.attention."
 SIZES = ("layers", "width", "heads", "head_dim")

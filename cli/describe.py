@@ -13,8 +13,8 @@ from attention.plugins.recipe import parameters_of
 from cli.parsing import CommandParser
 from cli.printing import print_table, print_values
 from lightning_modules.experiment import Experiment
-from lightning_modules.experiment.config_files import packaged_configs
 from lightning_modules.hardware.devices import best_device
+from lightning_modules.settings.config_files import packaged_configs
 
 
 def describe_command(arguments: list[str]) -> None:

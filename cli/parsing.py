@@ -9,9 +9,9 @@ import torch
 from attention import ConfigError, load_plugin, require
 from datamodules.cluster import Slurm
 from lightning_modules.checkpoints import dtype
-from lightning_modules.experiment.config_files import parse_yaml
-from lightning_modules.experiment.parser import Parser
 from lightning_modules.hardware.devices import best_device
+from lightning_modules.settings.config_files import parse_yaml
+from lightning_modules.settings.parser import Parser
 
 
 class CommandParser(Parser):

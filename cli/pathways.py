@@ -4,10 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from cli.printing import print_files, print_table
-from lightning_modules.experiment.assignments import FLAG, Assignment, split_flags
-from lightning_modules.experiment.choices import load_plugins
-from lightning_modules.experiment.config_files import read_config
-from lightning_modules.experiment.parser import Parser
+from lightning_modules.settings.assignments import FLAG, Assignment, split_flags
+from lightning_modules.settings.choices import load_plugins
+from lightning_modules.settings.config_files import read_config
+from lightning_modules.settings.parser import Parser
 from studies.pathways import EXPERIMENTS, Settings, run_pathways
 from studies.pathways.report import tables
 

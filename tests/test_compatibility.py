@@ -57,7 +57,7 @@ def parameters(value):
 
 def contract():
     from attention import available
-    from lightning_modules.experiment.config_files import packaged_configs
+    from lightning_modules.settings.config_files import packaged_configs
 
     commands = {name: flags(name, *["--config=qa/nq"] * (name in ("test", "predict"))) for name in COMMANDS}
     for name in available():

@@ -10,7 +10,6 @@ from datamodules.io.atomic import write_text
 from datamodules.progress import say
 from lightning_modules.checkpoints.format import KEY
 from lightning_modules.checkpoints.loading import StoredModel
-from lightning_modules.experiment.config import completed
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.gate import check_plugin
 from lightning_modules.experiment.run_folder import RunFolder
@@ -23,6 +22,7 @@ from lightning_modules.experiment.stages import (
     results_of,
 )
 from lightning_modules.question_answering import QuestionAnswering
+from lightning_modules.settings.config import completed
 
 PREDICTIONS = "predictions.jsonl"
 

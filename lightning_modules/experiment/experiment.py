@@ -13,12 +13,12 @@ from attention import ConfigError, require
 from datamodules.interface import TokenData
 from lightning_modules.checkpoints.arguments import GROUPS, as_group
 from lightning_modules.decoder_module import DecoderModule
-from lightning_modules.experiment.assignments import assignments_of, read_assignments
-from lightning_modules.experiment.config import Config, nest
-from lightning_modules.experiment.config_files import dump_yaml
-from lightning_modules.experiment.resolve import resolve_settings
 from lightning_modules.optim.optimizer import apply_settings
 from lightning_modules.question_answering import QuestionAnswering
+from lightning_modules.settings.assignments import assignments_of, read_assignments
+from lightning_modules.settings.config import Config, nest
+from lightning_modules.settings.config_files import dump_yaml
+from lightning_modules.settings.resolve import resolve_settings
 
 
 class Experiment:

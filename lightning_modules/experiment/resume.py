@@ -23,10 +23,10 @@ from lightning_modules.checkpoints.format import (
 from lightning_modules.checkpoints.plugin_copy import copy_hint, has_changed, require_plugin
 from lightning_modules.checkpoints.settings import refuse_conflicts
 from lightning_modules.checkpoints.sharded import make_replaceable
-from lightning_modules.experiment.config import completed
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import state_of
+from lightning_modules.settings.config import completed
 
 # These change how the work is done or where its inputs lie, and not its result.
 FREE = (

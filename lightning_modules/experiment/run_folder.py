@@ -23,7 +23,7 @@ from attention import ConfigError, require
 from datamodules.io.atomic import write_text
 from datamodules.progress import say
 from lightning_modules.checkpoints.format import BEFORE_DECAY, KEY, LAST, find_checkpoint, read_checkpoint
-from lightning_modules.experiment.config_files import RUN_END, RUN_HEADER, RUN_NOTE, dump_yaml, is_cut_short
+from lightning_modules.settings.config_files import RUN_END, RUN_HEADER, RUN_NOTE, dump_yaml, is_cut_short
 
 FORMAT = 1
 PACKAGES = ("attnlab", "torch", "lightning", "xformers", "tokenizers")

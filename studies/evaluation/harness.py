@@ -11,7 +11,7 @@ from typing import Any
 from attention import ConfigError, require
 from datamodules.cache import digest
 from datamodules.errors import first_line
-from lightning_modules.experiment.config_files import suggestion
+from lightning_modules.settings.config_files import suggestion
 from studies.evaluation.settings import NEEDLES, POSITION, QA_SETS, Evaluation
 from studies.evaluation.task import LoadedModel, Row, Score, TaskResult
 from studies.statistics import Interval, share_interval

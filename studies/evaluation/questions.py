@@ -8,8 +8,8 @@ from datamodules.cache import digest
 from datamodules.qa import named_sets
 from datamodules.qa.scoring import METRICS
 from decoder.generation.scoring import batches_of
-from lightning_modules.experiment.config_files import read_config
 from lightning_modules.inference.answering import Answer, ScoredAnswers, answer
+from lightning_modules.settings.config_files import read_config
 from studies.evaluation.settings import Evaluation
 from studies.evaluation.task import LoadedModel, Score, TaskResult
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from attention import require
 from decoder import Description, Shape
-from lightning_modules.experiment.assignments import DERIVED
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import RECORD, state_of
+from lightning_modules.settings.assignments import DERIVED
 from studies.sweep.identity import decisive
 from studies.sweep.plan import PLAN_FILE, Plan, Point, axis_name, spelled
 

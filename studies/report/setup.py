@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_modules.checkpoints.plugin_copy import FOLDER as PLUGIN_FOLDER
 from lightning_modules.checkpoints.settings import flatten
-from lightning_modules.experiment.config import derive
+from lightning_modules.settings.config import derive
 from lightning_modules.trainer import as_list
 from studies.report.finding import listed
 from studies.report.results import ACCURACY, BITS, SweepResults

@@ -9,9 +9,9 @@ from attention import Recipe, load_plugin, require
 from datamodules.cache import digest
 from datamodules.io.atomic import write_text
 from datamodules.progress import say
-from lightning_modules.experiment.assignments import FlagText, assignments_of
-from lightning_modules.experiment.config_files import dump_yaml, find_config, parse_yaml, read_config
 from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.settings.assignments import FlagText, assignments_of
+from lightning_modules.settings.config_files import dump_yaml, find_config, parse_yaml, read_config
 from lightning_modules.trainer import as_list
 from studies.sweep.file import ATTENTION, KEYS, TEXT_LISTS, flag_values
 

@@ -11,10 +11,10 @@ from typing import Any
 from attention import require
 from attention.plugins.hybrid import hybrid_name
 from decoder.conversion.target import KEEP
-from lightning_modules.experiment.assignments import FLAG, FlagText, assignments_of, read_assignments
-from lightning_modules.experiment.config_files import parse_yaml, read_config
-from lightning_modules.experiment.conversion import SOURCE
-from lightning_modules.experiment.parser import flag_list
+from lightning_modules.settings.assignments import FLAG, FlagText, assignments_of, read_assignments
+from lightning_modules.settings.config_files import parse_yaml, read_config
+from lightning_modules.settings.conversion import SOURCE
+from lightning_modules.settings.parser import flag_list
 from lightning_modules.trainer import as_list
 from studies.evaluation.settings import Evaluation
 from studies.sweep.sections import (

@@ -25,10 +25,10 @@ from decoder.shape import BEYOND_LLAMA
 from lightning_modules.checkpoints.loading import StoredModel
 from lightning_modules.checkpoints.settings import flatten
 from lightning_modules.experiment import Experiment
-from lightning_modules.experiment.assignments import DERIVED
-from lightning_modules.experiment.config import completed
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import state_of
+from lightning_modules.settings.assignments import DERIVED
+from lightning_modules.settings.config import completed
 from studies.sweep.plan import RUNS_FOLDER, Point
 
 # These leave a run's result as it is. A plugin counts by its code, and text by its tokens.

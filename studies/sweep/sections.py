@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from attention import ConfigError, require
-from lightning_modules.experiment.config_files import suggestion
+from lightning_modules.settings.config_files import suggestion
 from studies.evaluation.settings import Evaluation
 from studies.sweep.sizing import MEASURES, Match
 

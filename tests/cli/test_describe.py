@@ -9,7 +9,7 @@ import pytest
 
 from attention import available
 from cli.main import COMMANDS, main
-from lightning_modules.experiment.config_files import packaged_configs
+from lightning_modules.settings.config_files import packaged_configs
 from tests.processes import SERVER
 
 

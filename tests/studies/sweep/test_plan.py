@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_modules.experiment.config_files import packaged_configs
+from lightning_modules.settings.config_files import packaged_configs
 from studies.sweep import make_plan, read_sweep
 from studies.sweep.file import SweepFile
 from tests.studies.sweep.files import TWO_ARMS, written

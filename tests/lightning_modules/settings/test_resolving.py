@@ -15,7 +15,7 @@ from decoder.description import weight_shapes
 from lightning_modules import LanguageModel
 from lightning_modules.checkpoints.loading import open_model
 from lightning_modules.experiment import Experiment, fit
-from lightning_modules.experiment.config_files import dump_yaml
+from lightning_modules.settings.config_files import dump_yaml
 from studies.sweep import make_plan, read_sweep
 from tests.runs import checkpoint, summary
 

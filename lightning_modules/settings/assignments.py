@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from attention import require
-from lightning_modules.experiment.config_files import parse_yaml, read_config
+from lightning_modules.settings.config_files import parse_yaml, read_config
 
 FLAG = "the command line"
 SECTIONS = ("model", "data", "trainer")

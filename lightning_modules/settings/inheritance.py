@@ -7,8 +7,8 @@ from typing import Any
 from attention import require
 from lightning_modules.checkpoints.format import BEFORE_DECAY, KEY, LAST, find_checkpoint, read_checkpoint
 from lightning_modules.checkpoints.loading import StoredModel, open_model
-from lightning_modules.experiment.assignments import Assignment, assignments_of, last_values
-from lightning_modules.experiment.conversion import SOURCE, for_conversion
+from lightning_modules.settings.assignments import Assignment, assignments_of, last_values
+from lightning_modules.settings.conversion import SOURCE, for_conversion
 
 DEFAULT_CLASSES = {"model": "LanguageModel", "data": "Corpus"}
 TRAINER_KEYS = ("max_steps", "gradient_clip_val", "gradient_clip_algorithm", "precision")

@@ -12,8 +12,8 @@ from attention.plugins.registry import is_known
 from datamodules.corpus.datamodule import DEFAULT_VOCABULARY
 from lightning_modules.checkpoints.arguments import architecture_of
 from lightning_modules.checkpoints.settings import flatten
-from lightning_modules.experiment.assignments import DERIVED
 from lightning_modules.optim.optimizer import DEFAULT_LR
+from lightning_modules.settings.assignments import DERIVED
 
 # What a learning rate of None meant to the release that stored it so.
 FORMAT_1_LR = {"muon": 0.015, "adamw": 0.004}

@@ -8,8 +8,8 @@ from attention.plugins.loading import name_for
 from attention.plugins.recipe import LAYERS, entries_of, refuse_hybrid_arguments
 from decoder.conversion.target import KEEP, target_attention
 from lightning_modules.checkpoints.loading import StoredModel
-from lightning_modules.experiment.assignments import Assignment, assignments_of
-from lightning_modules.experiment.attention_choice import (
+from lightning_modules.settings.assignments import Assignment, assignments_of
+from lightning_modules.settings.attention_choice import (
     ATTENTION,
     NAME,
     PATTERN,
@@ -17,7 +17,7 @@ from lightning_modules.experiment.attention_choice import (
     listed,
     typed_arguments,
 )
-from lightning_modules.experiment.config_files import read_config
+from lightning_modules.settings.config_files import read_config
 
 SOURCE, DEFAULTS = "model.source", "convert"
 

@@ -15,8 +15,8 @@ import yaml
 from jsonargparse import ArgumentParser
 
 from attention import ConfigError, require
-from lightning_modules.experiment.assignments import FLAG, Assignment, FlagText
-from lightning_modules.experiment.config_files import EXPONENT, parse_yaml, suggestion
+from lightning_modules.settings.assignments import FLAG, Assignment, FlagText
+from lightning_modules.settings.config_files import EXPONENT, parse_yaml, suggestion
 from lightning_modules.trainer import as_list
 
 TEXT = {str, list[str], Path, NoneType}

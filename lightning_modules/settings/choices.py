@@ -13,9 +13,9 @@ from lightning_modules.checkpoints.dtype import PRECISIONS
 from lightning_modules.checkpoints.format import KEY, LAST, find_checkpoint, read_checkpoint
 from lightning_modules.checkpoints.loading import StoredModel
 from lightning_modules.checkpoints.plugin_copy import is_copy
-from lightning_modules.experiment.assignments import FLAG, Assignment, last_values
-from lightning_modules.experiment.attention_choice import class_paths
 from lightning_modules.hardware.devices import fastest_precision
+from lightning_modules.settings.assignments import FLAG, Assignment, last_values
+from lightning_modules.settings.attention_choice import class_paths
 from lightning_modules.trainer import as_list
 
 Base = TypeVar("Base")

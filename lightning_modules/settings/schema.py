@@ -13,7 +13,7 @@ from attention.plugins.recipe import parameters_of
 from lightning_modules.checkpoints import dtype
 from lightning_modules.checkpoints.arguments import GROUPS, as_group
 from lightning_modules.checkpoints.settings import plain
-from lightning_modules.experiment.parser import Parser
+from lightning_modules.settings.parser import Parser
 from lightning_modules.trainer import DEFAULTS
 
 

@@ -14,14 +14,14 @@ from datamodules import Corpus
 from lightning_modules.checkpoints.arguments import architecture_of
 from lightning_modules.checkpoints.settings import require_same_weights
 from lightning_modules.decoder_module import DecoderModule
-from lightning_modules.experiment import choices
-from lightning_modules.experiment.assignments import Assignment
-from lightning_modules.experiment.attention_choice import NAME, choose_attention
-from lightning_modules.experiment.config import Config, derive, nest
-from lightning_modules.experiment.inheritance import inherit
-from lightning_modules.experiment.parser import Parser
-from lightning_modules.experiment.schema import RunSettings, experiment_parser
 from lightning_modules.language_model import LanguageModel
+from lightning_modules.settings import choices
+from lightning_modules.settings.assignments import Assignment
+from lightning_modules.settings.attention_choice import NAME, choose_attention
+from lightning_modules.settings.config import Config, derive, nest
+from lightning_modules.settings.inheritance import inherit
+from lightning_modules.settings.parser import Parser
+from lightning_modules.settings.schema import RunSettings, experiment_parser
 
 
 @dataclass(frozen=True)

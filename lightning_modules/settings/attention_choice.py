@@ -13,10 +13,10 @@ from attention.plugins.recipe import (
     refuse_hybrid_arguments,
     require_arguments,
 )
-from lightning_modules.experiment.assignments import Assignment, FlagText
-from lightning_modules.experiment.config_files import parse_yaml
-from lightning_modules.experiment.parser import Parser
-from lightning_modules.experiment.schema import add_attention_arguments
+from lightning_modules.settings.assignments import Assignment, FlagText
+from lightning_modules.settings.config_files import parse_yaml
+from lightning_modules.settings.parser import Parser
+from lightning_modules.settings.schema import add_attention_arguments
 
 ATTENTION = "model.attention."
 NAME, PATTERN = f"{ATTENTION}name", f"{ATTENTION}{LAYERS}"

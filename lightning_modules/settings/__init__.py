@@ -1,0 +1,1 @@
+"""From flags, configs and stored models to one frozen, complete config."""
