@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from cli.flags import with_flags
-from cli.process import import_quickly, tune_for_training
+from cli.process import import_quickly, keep_freed_memory, tune_for_training
 
 # The command NAME is the function `NAME_command` of the module named here.
 COMMANDS = {
@@ -75,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(command: str, arguments: list[str]) -> int:
     if command in ("fit", "convert", "sweep", "compare"):
         tune_for_training()
+    elif command == "evaluate":
+        keep_freed_memory()
     import_quickly(module := f"cli.{COMMANDS[command][0]}")
 
     from attention import ConfigError, PluginError

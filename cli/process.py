@@ -16,9 +16,13 @@ def tune_for_training() -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         # By default an idle thread spins for milliseconds, on a core that another run is waiting for.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """Keep a step's freed activations for the next one, which would otherwise fault each page in again."""
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
-        # Keep a step's freed activations for the next one, which would otherwise fault each page in again.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(MMAP_THRESHOLD, 2**25)
         mallopt(TRIM_THRESHOLD, 2**30)

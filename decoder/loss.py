@@ -1,6 +1,6 @@
 """Chunked cross-entropy and KL divergence, which never materialise the logits of all tokens at once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -14,8 +14,6 @@ ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Maps logits `[N, vocabulary]` and targets `[N]` to the losses and their gradient, softmax - one-hot."""
 Errors = Iterator[tuple[slice, Tensor, Tensor]]
 """Each chunk's rows, their losses, and the gradient of those with respect to the logits."""
-
-CPU_TILE = 2048, 1024
 
 
 def capped(logits: Tensor, softcap: float | None) -> Tensor:
@@ -62,11 +60,13 @@ def summed_cross_entropy(
     return cast(Tensor, _ChunkedCrossEntropy.apply(hidden, weight, targets, errors))  # type: ignore[no-untyped-call]
 
 
+@torch.no_grad()
 def token_cross_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None
 ) -> Tensor:
     """The loss of each target, `[N]`, without gradients. It is 0 where the target is negative."""
-    return torch.where(targets >= 0, token_scores(hidden, weight, targets, softcap)[0], 0.0)
+    hidden, weight = _autocast(hidden, weight)
+    return torch.cat([losses for _, losses, _ in _probabilities(hidden, weight, targets, softcap)])
 
 
 @torch.no_grad()
@@ -75,36 +75,11 @@ def token_scores(
 ) -> tuple[Tensor, Tensor]:
     """The loss of each target, and whether it is the likeliest token."""
     hidden, weight = _autocast(hidden, weight)
-    # A CPU multiplies half again as fast when it takes many rows and a part of the vocabulary at a time.
-    rows, tokens = CPU_TILE if hidden.is_cpu else (_chunk_size(hidden, weight), len(weight))
     chunks = [
-        _scores(states, weight.split(tokens), wanted, softcap)
-        for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True)
+        (losses, probabilities.gather(1, targets[rows, None])[:, 0] == probabilities.amax(dim=1))
+        for rows, losses, probabilities in _probabilities(hidden, weight, targets, softcap)
     ]
     return torch.cat([losses for losses, _ in chunks]), torch.cat([best for _, best in chunks])
-
-
-def _scores(
-    hidden: Tensor, blocks: Sequence[Tensor], targets: Tensor, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """`token_scores`, from each block of the vocabulary's best logit and its share of the block."""
-    buffer = hidden.new_empty(len(hidden) * len(blocks[0]), dtype=_at_least_fp32(hidden))
-    bests, shares, wanted, index = [], [], buffer.new_zeros(len(hidden)), targets
-    for block in blocks:
-        logits = _product_into(
-            buffer[: len(hidden) * len(block)].view(len(hidden), len(block)), hidden, block
-        )
-        if softcap is not None:
-            logits.div_(softcap).tanh_().mul_(softcap)
-        # Not clamped in the last block, so that a target beyond the vocabulary is an error.
-        inside = index.clamp(0, None if block is blocks[-1] else len(block) - 1)
-        wanted = torch.where(index >= 0, logits.gather(1, inside[:, None])[:, 0], wanted)
-        index = index - len(block)
-        bests.append(logits.amax(dim=1))
-        shares.append(torch.softmax(logits, dim=1, out=logits).amax(dim=1))
-    best = torch.stack(bests).amax(dim=0)
-    total = ((torch.stack(bests) - best).exp() / torch.stack(shares)).sum(dim=0)
-    return best - wanted + total.log(), wanted == best
 
 
 def compile_chunk_loss(**options: Any) -> ChunkLoss:
@@ -206,34 +181,36 @@ def _soft_errors(
         yield rows, torch.where(targets[rows] >= 0, losses, 0.0), error.to(hidden.dtype)
 
 
-def _probabilities(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _probabilities(
+    hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield each chunk's rows, their losses and their probabilities, which the next chunk overwrites."""
     chunks = _chunks(hidden, weight)
     buffer = hidden.new_empty(chunks[0].stop if chunks else 0, len(weight), dtype=_at_least_fp32(weight))
+    # A CPU multiplies a large vocabulary faster in tiles. The softmax stays whole: a sum over tiles would be
+    # nearer the true loss, by 2e-5 a token, and so disagree with torch's cross-entropy and other tools.
+    tile = 1024 if hidden.is_cpu and len(weight) >= 2**14 else len(weight)
     for rows in chunks:
-        scores = _product_into(buffer[: rows.stop - rows.start], hidden[rows], weight)
+        scores = buffer[: rows.stop - rows.start]
+        if scores.dtype == hidden.dtype:
+            for tokens, part in zip(weight.split(tile), scores.split(tile, dim=1), strict=True):
+                torch.mm(hidden[rows], tokens.T, out=part)
+        else:
+            scores.copy_(hidden[rows] @ weight.T)
+        if softcap is not None:
+            scores.div_(softcap).tanh_().mul_(softcap)
         below_best = scores.amax(dim=1) - scores.gather(1, targets[rows, None].clamp(min=0))[:, 0]
         torch.softmax(scores, dim=1, out=scores)
         # From the best token's probability, which cannot underflow as the target's can.
         yield rows, torch.where(targets[rows] >= 0, below_best - scores.amax(dim=1).log(), 0.0), scores
 
 
-def _product_into(logits: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
-    if logits.dtype == hidden.dtype:
-        return torch.mm(hidden, weight.T, out=logits)
-    return logits.copy_(hidden @ weight.T)
-
-
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = _chunk_size(hidden, weight)
-    return [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
-
-
-def _chunk_size(hidden: Tensor, weight: Tensor) -> int:
     # A CPU is fastest on chunks that fit its cache. A GPU needs large ones to hide its launches, and is
     # given at least eight, so that a small batch saves memory too.
     fitting = 2**22 // len(weight) if hidden.is_cpu else min(2**27 // len(weight), -(-len(hidden) // 8))
-    return max(fitting, 256)
+    size = max(fitting, 256)
+    return [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
 
 
 def _at_least_fp32(t: Tensor) -> torch.dtype:

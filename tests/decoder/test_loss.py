@@ -9,8 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decoder import loss as losses
-from decoder.loss import compile_chunk_loss, summed_cross_entropy, token_cross_entropy, token_scores
+from decoder.loss import compile_chunk_loss, summed_cross_entropy, token_cross_entropy
 from tests.models import gradients, random_ids, tiny_decoder
 
 # Three chunks on a CPU, the last one short.
@@ -48,19 +47,12 @@ def test_without_gradients():
         assert_close(token_cross_entropy(*arguments), plain(*arguments, reduction="none"))
 
 
-@pytest.mark.parametrize("softcap", [None, 3.0])
-@pytest.mark.parametrize("tile", [(7, 1), (4, 5), (9, 11), (50, 64)])
-def test_scores_do_not_depend_on_the_tiles(monkeypatch, tile, softcap):
-    monkeypatch.setattr(losses, "CPU_TILE", tile)
-    torch.manual_seed(0)
-    hidden, weight = 9 * torch.randn(44, 4).double(), torch.randn(22, 4).double()
-    logits = losses.capped(hidden @ weight.T, softcap)
-    targets = torch.cat([torch.arange(22), logits[22:].argmax(dim=1)])
-    found, best = token_scores(hidden, weight, targets, softcap)
-    assert_close(found, functional.cross_entropy(logits, targets, reduction="none"))
-    assert torch.equal(best, logits.argmax(dim=1) == targets)
-    with pytest.raises(RuntimeError, match="out of bounds"):
-        token_scores(hidden, weight, targets + 1, softcap)
+def test_a_long_texts_loss_rounds_as_torchs_does():
+    """Beside one likely token, an fp32 sum loses the many unlikely ones. Other tools report that loss."""
+    hidden, weight, targets = torch.ones(600, 1), torch.zeros(50_000, 1), torch.zeros(600, dtype=torch.long)
+    weight[0] = 17
+    found, expected = (loss(hidden, weight, targets) for loss in (summed_cross_entropy, plain))
+    assert abs(found - expected) < 1e-3 < abs(plain(hidden.double(), weight.double(), targets) - expected)
 
 
 def test_a_target_whose_probability_underflows_keeps_its_loss():
@@ -101,7 +93,7 @@ def test_the_full_logits_never_exist(training):
     keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t)
     with Sizes(), keep, torch.set_grad_enabled(training):
         summed_cross_entropy(*arguments)
-    assert max(sizes) == (256 * VOCABULARY if training else ROWS * 1024)
+    assert max(sizes) == 256 * VOCABULARY
     assert sum(saved) <= 4 * (ROWS + VOCABULARY)
 
 
