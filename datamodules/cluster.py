@@ -53,11 +53,16 @@ class Slurm:
 
 @dataclass(frozen=True)
 class Request:
-    """Work that continues by itself when it is called again, and submitit's parameters for it."""
+    """Work that continues by itself when it is called again, and submitit's parameters for it.
+
+    Attributes:
+        is_done: Whether the work needs no further job. An earlier command's job may finish it at any time.
+    """
 
     work: Callable[[], object]
     folder: Path
     parameters: dict[str, Any]
+    is_done: Callable[[], bool] = lambda: False
 
 
 @dataclass
@@ -134,7 +139,7 @@ class Queue:
         ]
         self._changed = time.time()
         self._read_states()
-        self._active = [job for job in self._active if not job.has_ended]
+        self._active = [job for job in self._active if not job.has_ended or job.request.is_done()]
         if self._active:
             say(f"Following the jobs of an earlier command: {', '.join(job.id for job in self._active)}")
 

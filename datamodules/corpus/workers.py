@@ -97,7 +97,9 @@ class ClusterJobs(Workers):
 
     def ahead(self, tasks: Sequence[SomeTask]) -> Generator[SomeTask, None, None]:
         requests = [
-            Request(partial(work_ahead, task), task.folder / "submitit", {"name": "attnlab-prepare"})
+            Request(
+                partial(work_ahead, task), task.folder / "submitit", {"name": "attnlab-prepare"}, task.is_done
+            )
             for task in tasks
             if not task.is_done()
         ]

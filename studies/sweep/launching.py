@@ -104,7 +104,8 @@ def _on_cluster(runs: Sequence[Job], folder: Path, jobs: int | None, slurm: Slur
         gpus = 0 if slurm.cluster == "local" or trainer["accelerator"] == "cpu" else run.devices
         wanted = {"nodes": trainer["num_nodes"], "tasks_per_node": run.devices, "gpus_per_node": gpus}
         own = folder / "submitit" / "-".join(run.folder.relative_to(folder).parts)
-        return Request(Submitted(run), own, wanted | {"name": folder.resolve().name})
+        wanted["name"] = folder.resolve().name
+        return Request(Submitted(run), own, wanted, lambda: run.state.is_final)
 
     requests = list(map(request, runs))
     by_folder = {one.folder: run for one, run in zip(requests, runs, strict=True)}

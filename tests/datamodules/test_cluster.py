@@ -1,6 +1,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -101,6 +102,16 @@ def test_a_later_queue_adopts_live_jobs_and_replaces_the_others(cluster, request
         cluster.set(job, "COMPLETED")
     found = {job.request.folder.name: job.id for job in ended.result(60)}
     assert found == {"job0": "1", "job1": "4", "job2": "5"}
+
+
+def test_work_that_an_earlier_job_has_just_finished_is_not_submitted_again(cluster, requests, background):
+    assert all(map(Queue(Slurm())._submit, requests[:2]))
+    for job in (1, 2):
+        cluster.set(job, "COMPLETED")
+    ended = background(Queue(Slurm()).run([replace(requests[0], is_done=lambda: True), requests[1]]))
+    until(lambda: 3 in cluster.states)
+    cluster.set(3, "COMPLETED")
+    assert {job.request.folder.name: job.id for job in ended.result(10)} == {"job0": "1", "job1": "3"}
 
 
 def test_stopping_cancels_the_jobs(cluster, requests, monkeypatch):
