@@ -4,17 +4,21 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
 import pytest
 
+import datamodules
 from datamodules import Corpus, DataError
 from datamodules.corpus import shards, sources
 from datamodules.corpus.workers import Processes
 from datamodules.io import retrying
 from datamodules.tokenizer.fast import Disagreement
 from tests.datamodules.corpus.samples import SETTINGS, sample_corpus
+from tests.runs import ROOT
 from tests.slurm import Cluster
 
 # The fingerprint and the removed bytes for each of `SETTINGS`, as version 0.1 gave them.
@@ -119,6 +123,15 @@ def test_a_workers_error_is_reported_and_the_rest_is_kept(folder, small, bpe):
     with pytest.raises(DataError, match=r"z\.jsonl, line 2"):
         corpus.setup()
     assert list(Path("cache").rglob("survey.json"))
+
+
+def test_a_worker_starts_without_torch_and_the_packages_names_are_still_there():
+    script = (
+        "import sys, datamodules.corpus.shards, datamodules.corpus.workers; print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
+    assert {"Corpus", "PopQA", "qa"} <= set(dir(datamodules))
+    assert not hasattr(datamodules, "Corpse")
 
 
 def test_a_disagreement_of_the_encoders_holds_for_later_tries(prepared, folder, small, monkeypatch):
