@@ -28,13 +28,14 @@ def keep_freed_memory() -> None:
         mallopt(TRIM_THRESHOLD, 2**30)
 
 
-def import_quickly(module: str) -> None:
+def import_quickly(*modules: str) -> None:
     """The libraries make millions of lasting objects, which the garbage collector would keep scanning."""
     if "torch" in sys.modules:  # A program has called `main`, and the collector is its own.
         return
     gc.disable()
     try:
-        import_module(module)
+        for module in modules:
+            import_module(module)
     finally:
         gc.freeze()
         gc.enable()

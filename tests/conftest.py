@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import cache
@@ -26,6 +27,17 @@ def pytest_addoption(parser):
         choices=("cuda", "cpu"),
         help="Run the gpu tests here, and do not skip them. A CPU runs those that take the `device` fixture.",
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """As in the command: the libraries' millions of objects last, and need not be scanned again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -107,6 +119,17 @@ def trained(tiny, tmp_path_factory):
 @pytest.fixture
 def rendered_figures(monkeypatch):
     monkeypatch.setattr(figures, "UNRENDERED", set())
+
+
+@pytest.fixture
+def unrendered(monkeypatch):
+    """Figures are built and their CSVs written, but their images are empty files."""
+    from studies.diversity.figures import RANK_FIGURES
+    from studies.pathways.report.figures import FIGURES
+    from studies.sweep.plan import FIGURES as NAMES
+
+    names = {*figures.UNRENDERED, *RANK_FIGURES, *FIGURES, *NAMES, "bench", "similarity"}
+    monkeypatch.setattr(figures, "UNRENDERED", names)
 
 
 @pytest.fixture

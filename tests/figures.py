@@ -1,10 +1,10 @@
-"""Rendering `loss.png` takes longer than a tiny run, so tests leave it empty unless they ask for it."""
+"""Rendering a run's figures takes longer than a tiny run, so tests leave them empty unless they ask."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-UNRENDERED = {"loss"}
+UNRENDERED = {"loss", "layer_errors"}
 _savefig = Figure.savefig
 
 

@@ -11,9 +11,7 @@ from pathlib import Path
 from tests import figures
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(
-    ["cli.training", "lightning_modules.experiment", "pandas", "tests.figures", "torch._dynamo"]
-)
+SERVER.set_forkserver_preload(["tests.preloaded"])
 PATIENCE = 300
 
 

@@ -34,7 +34,9 @@ def settings(tiny):
     ]
 
 
-def test_each_stage_lowers_the_loss_and_the_result_is_an_ordinary_run(lightning, teacher, settings, tiny):
+def test_each_stage_lowers_the_loss_and_the_result_is_an_ordinary_run(
+    lightning, teacher, settings, tiny, rendered_figures
+):
     flags = ["convert", teacher, *settings, "--model.attention=low_rank", "--model.attention.rank=2"]
     flags += ["--model.optimizer.lr=0.003", "--trainer.max_steps=12"]
     lightning(*flags, "--run_dir=out")
@@ -43,6 +45,7 @@ def test_each_stage_lowers_the_loss_and_the_result_is_an_ordinary_run(lightning,
     assert found["start_loss"] > found["matched_loss"] > found["val_loss"]
     assert (found["teacher_cache_values_per_token"], found["cache_values_per_token"]) == (128, 4)
     assert pandas.read_csv("out/layer_errors.csv")["start"].tolist() == ["closed form"] * 2
+    assert Path("out/layer_errors.png").stat().st_size
 
     assert "is finished" in lightning("fit", "--config=out/config.yaml").out
     lightning("generate", "out", "--max_new_tokens=3")
@@ -112,6 +115,7 @@ def test_a_converted_gemma_generates_in_transformers(lightning, settings, monkey
     assert torch.equal(*(one.generate(ids, max_new_tokens=5) for one in (exported, reference)))
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_sweep_converts_beside_the_unconverted_control(lightning, teacher, settings):
     arms = {"low_rank": {"model.attention": "low_rank", "model.attention.rank": [2, 64]}}
     flags = [*written(arms, baseline=None, convert=str(teacher)), *settings]

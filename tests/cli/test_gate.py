@@ -89,6 +89,7 @@ def test_checks_change_no_loss_and_the_mark_outlives_the_flag(lightning, flags):
     assert summary("run/validate")["check_skipped"]
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_sweep_checks_before_its_first_run_and_marks_its_report(lightning, flags):
     Path("sweep.yaml").write_text(
         "baseline: mha\nseeds: [0]\narms: {mha: {}, ahead: {model.attention: ahead}}"
@@ -104,6 +105,7 @@ def test_a_sweep_checks_before_its_first_run_and_marks_its_report(lightning, fla
     assert "left ahead unchecked" in Path("out/report.html").read_text()
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_sweeps_runs_repeat_no_check_and_the_flag_names_no_other_run(lightning, flags, monkeypatch):
     class Forgetful(dict):  # As the cache is to a run in a process of its own.
         def __contains__(self, key):

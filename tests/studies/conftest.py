@@ -4,18 +4,6 @@ import pytest
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
 
-from studies.diversity.figures import RANK_FIGURES
-from studies.pathways.report.figures import FIGURES
-from studies.sweep.plan import FIGURES as NAMES
-from tests import figures
-
-
-@pytest.fixture
-def unrendered(monkeypatch):
-    """Figures are built and their CSVs written, but their images are empty files."""
-    names = {*figures.UNRENDERED, *RANK_FIGURES, *FIGURES, *NAMES, "bench", "similarity"}
-    monkeypatch.setattr(figures, "UNRENDERED", names)
-
 
 @pytest.fixture
 def drafts(monkeypatch):
