@@ -14,6 +14,8 @@ from tests.pretrained import save_pretrained
 from tests.runs import ROOT, summary, weights
 from tests.studies.sweep.files import written
 
+pytestmark = pytest.mark.slow
+
 LOSSES = ("teacher_loss", "start_loss", "matched_loss", "val_loss")
 
 

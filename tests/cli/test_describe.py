@@ -27,6 +27,7 @@ def test_describe_gives_the_papers_cache_sizes(lightning):
     assert round(cache("lrkv_128m") / cache("lrkv_128m", "--model.attention=mha"), 3) == 0.526
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in packaged_configs() if name.startswith(("attention", "data"))]
 )

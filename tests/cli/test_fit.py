@@ -12,6 +12,7 @@ from tests.processes import Job
 from tests.runs import metrics, summary, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", available())
 def test_every_attention_learns(lightning, tiny, name):
     lightning("fit", *tiny, f"--model.attention={name}", "--trainer.max_steps=30", "--run_dir=run")

@@ -12,6 +12,8 @@ from lightning_modules import load_model
 from lightning_modules.experiment import Experiment, evaluate, fit
 from tests.runs import metrics, summary
 
+pytestmark = pytest.mark.slow
+
 PLUGINS = """
 from torch.nn import functional
 from attention import register

@@ -15,6 +15,8 @@ from tests.lightning_modules.probes import probe
 from tests.models import HYBRID
 from tests.runs import ROOT, forget_plugins, metrics, summary, weights
 
+pytestmark = pytest.mark.slow
+
 NAME = "3xgated_deltanet+gqa"
 FLAGS = (f"--model.attention=[{','.join(HYBRID)}]", "--model.shape.layers=4", "--trainer.max_steps=20")
 LATENT = (ROOT / "examples/latent.py").read_text()
@@ -122,7 +124,6 @@ def test_a_sweep_takes_a_hybrid_alone_or_on_an_axis(tmp_path):
     assert len({point.runs[0] for point in points}) == 6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "files", [{"a.py": LATENT, "b.py": SECOND}, {"a.py": LATENT + SECOND}], ids=["two", "one"]
 )

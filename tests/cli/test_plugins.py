@@ -13,6 +13,7 @@ EXAMPLE = (ROOT / "examples/latent.py").read_text()
 TRACE = "\nopen('ran', 'a').close()\n"
 
 
+@pytest.mark.slow
 def test_the_example_file_is_checked_trained_used_and_exported(lightning, tiny):
     Path("attention.py").write_text(EXAMPLE)
     plugin = "--plugin=attention.py"
@@ -38,6 +39,7 @@ def test_a_checkpoint_says_what_to_pass_and_runs_nothing(lightning, tiny):
     assert summary("run/validate")["val_loss"] == pytest.approx(summary("run")["val_loss"])
 
 
+@pytest.mark.slow
 def test_changed_code_is_not_mistaken_for_the_run(lightning, tiny):
     fit = ["fit", *tiny, "--plugin=mine.py", "--model.attention=latent", "--run_dir=run"]
     Path("mine.py").write_text(EXAMPLE)

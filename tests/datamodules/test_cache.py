@@ -47,6 +47,7 @@ def zero(path, generator):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["new", "released", "large"])
 @pytest.mark.parametrize("damage", [cut, empty, remove, zero])
 def test_any_damaged_file_leaves_the_tokens_as_they_were(

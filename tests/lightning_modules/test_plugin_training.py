@@ -112,6 +112,7 @@ def test_a_stock_optimizer_takes_the_settings(lightning, tiny):
     assert {(group["lr"], group["weight_decay"]) for group in groups} == {(0.1, 0.2), (0.05, 0.2), (0.2, 0)}
 
 
+@pytest.mark.slow
 def test_compiled_blocks_share_one_graph():
     torch._dynamo.reset()
     plain = Decoder(tiny_architecture("sparse_gate", layers=3))

@@ -45,6 +45,7 @@ def outcome(corpus):
     return {key: value for key, value in corpus.summary().items() if key != "cache"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 def test_shards_of_any_size_give_the_released_tokens(prepared, folder, small, name):
     generator = random.Random(name)
@@ -57,6 +58,7 @@ def test_shards_of_any_size_give_the_released_tokens(prepared, folder, small, na
             assert corpus.summary()["removed_bytes"] == removed_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_an_interruption_costs_one_shard(prepared, folder, small, monkeypatch, seed):
     stored, store, stop = [], shards._store, None

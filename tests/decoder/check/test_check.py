@@ -29,6 +29,7 @@ def failed(report):
     return {failure.name for failure in report.failures}
 
 
+@pytest.mark.slow
 @every_mechanism
 def test_every_built_in_passes(variant):
     arguments = {key: value for key, value in variant.items() if key != "name"}
@@ -50,6 +51,7 @@ def test_a_sound_plugin_passes(variant, precision):
     assert (report.precision, report.tolerance) == (precision, 1e-9 if precision == "float64" else 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variant", "checks", "words"), BROKEN.values(), ids=list(BROKEN))
 def test_a_broken_plugin_fails_the_checks_for_its_fault_and_no_others(variant, checks, words):
     report = check_attention(variant, SMALL)
@@ -119,6 +121,7 @@ class Faulty(MultiHeadAttention):
 """
 
 
+@pytest.mark.slow
 def test_the_command_checks_each_attention_of_a_file(lightning, tmp_path):
     (tmp_path / "mine.py").write_text(FILE)
     with patch.dict(registry._registered):
@@ -137,6 +140,7 @@ def test_the_command_fails_a_file_that_cannot_be_imported(lightning, tmp_path):
     assert "ZeroDivisionError" in lightning("check", "mine.py", status=1).err
 
 
+@pytest.mark.slow
 def test_the_command_takes_arguments_and_a_shape(lightning):
     flags = ["--model.attention.rank", "3", "--model.attention.qk_norm=false", "--model.shape.heads=2"]
     found = json.loads(lightning("check", "LRKV", *flags, "--model.shape.layers=1", "--json").out)

@@ -107,6 +107,7 @@ CUSTOM = {name: (variant, {"ffn": "gelu"}) for name, variant in VARIANTS.items()
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variant", "settings"), CUSTOM.values(), ids=list(CUSTOM))
 def test_anything_else_exports_with_custom_code(checkpoint_of, tokenizer, tmp_path, variant, settings):
     decoder = network(variant, **settings)

@@ -8,6 +8,8 @@ import pytest
 
 from tests.runs import checkpoint, forget_plugins, summary
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = """
 from attention import register
 from attention.variants.gqa import GroupedQueryAttention

@@ -57,6 +57,7 @@ def test_stopped_at_step_7_of_20_it_sees_the_same_batches_rates_and_weights(ligh
     assert_identical("resumed", "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1], ids=lambda n: n.name)
 def test_a_signal_in_the_middle_of_accumulation_saves_at_the_next_step(lightning, tiny, trained, number):
     short = ["--trainer.accumulate_grad_batches=4", "--trainer.max_steps=3"]
@@ -126,6 +127,7 @@ def snapshot(folder):
     }
 
 
+@pytest.mark.slow
 def test_more_steps_extend_a_run_to_what_a_longer_one_would_be(lightning, tiny):
     flags = [*tiny, "--trainer.val_check_interval=2"]
     lightning("fit", *flags, "--run_dir=long", "--trainer.max_steps=20")
@@ -141,6 +143,7 @@ def test_more_steps_extend_a_run_to_what_a_longer_one_would_be(lightning, tiny):
     assert summary("kept")["val_loss"] == pytest.approx(short["val_loss"])
 
 
+@pytest.mark.slow
 def test_a_run_that_ended_with_its_warm_up_can_be_extended_twice(lightning, tiny):
     flags = [*tiny, "--model.schedule.warmup_steps=4", "--trainer.val_check_interval=2"]
     lightning("fit", *flags, "--run_dir=long", "--trainer.max_steps=12")

@@ -20,6 +20,7 @@ def finished(tiny, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_each_damaged_file_is_rebuilt_or_named(lightning, tiny, finished, monkeypatch):
     monkeypatch.setattr(figures, "UNRENDERED", set())
     outcomes = {}

@@ -34,6 +34,7 @@ def state(folder="run"):
     return state_of(RunFolder(Path(folder)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flag",
     [

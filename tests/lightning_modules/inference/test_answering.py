@@ -14,6 +14,8 @@ from tests.questions import facts, predictions, write_jsonl
 from tests.runs import metrics, summary, weights
 from tests.wandb_files import offline_runs
 
+pytestmark = pytest.mark.slow
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -46,7 +48,6 @@ def test_predictions_and_perplexity_equal_a_plain_loop_at_any_batch_size(lightni
         assert summary(str(size))["answer_ppl"] == pytest.approx(math.exp(nats / tokens), rel=1e-4)
 
 
-@pytest.mark.slow
 def test_fine_tuning_lifts_em_and_the_report_says_what_was_trained_on(lightning, base, capitals):
     lightning("test", *asking(base, capitals), "--run_dir=before")
     lightning("fit", *asking(base, capitals), "--trainer.max_steps=100", "--run_dir=tuned")
@@ -101,7 +102,6 @@ def test_a_model_trains_on_questions_from_scratch(lightning, capitals):
     assert summary("run/test-questions")["em"] > 0.9
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("count", "command", "ddp_ranks"), [(7, "predict", 3), (1, "test", 2)])
 def test_few_questions_score_the_same_on_any_number_of_ranks(lightning, base, count, command, ddp_ranks):
     flags = [*asking(base, write_jsonl("q.jsonl", facts(count))), "--data.batch_size=6"]
@@ -114,7 +114,6 @@ def test_few_questions_score_the_same_on_any_number_of_ranks(lightning, base, co
             assert summary(folder)[key] == pytest.approx(summary("one")[key], rel=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_fine_tuning_and_the_callback_on_two_ranks_equal_one(lightning, base, capitals, strategy):
     flags = [
@@ -183,7 +182,6 @@ def test_test_without_questions_says_what_to_add(lightning, base):
     assert "--config qa/popqa" in lightning("test", f"--model.pretrained={base}", status=2).err
 
 
-@pytest.mark.slow
 def test_predictions_go_to_a_wandb_table(lightning, base, capitals):
     lightning("test", *asking(base, capitals), "--wandb=true", "--run_dir=run")
     (run,) = offline_runs("run")
@@ -191,7 +189,6 @@ def test_predictions_go_to_a_wandb_table(lightning, base, capitals):
     assert [row["predictions.nrows"] for row in run.history if "predictions.nrows" in row] == [40]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model", [SMOLLM2, f"{SMOLLM2}-Instruct"])
 def test_smollm2_predicts_what_transformers_does(lightning, shared_data, model):
     from transformers import AutoModelForCausalLM, AutoTokenizer

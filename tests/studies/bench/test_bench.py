@@ -10,6 +10,8 @@ from torch._dynamo.testing import CompileCounter
 from studies.bench import peak_bytes
 from tests.runs import ROOT, summary
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_gauge_sees_the_most_that_is_held_at_once():
     def work():
@@ -110,7 +112,6 @@ def test_what_fits_in_memory_is_kept(lightning, tiny):
     assert [row["context"] for row in summary("out")["decoding"]] == [8]
 
 
-@pytest.mark.slow
 def test_compiled_decoding_is_compiled_before_it_is_timed(lightning, tiny, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=(counter := CompileCounter())))
     graphs = []

@@ -66,6 +66,7 @@ def test_every_attention_is_measured_from_activations_and_padding_is_left_out(va
     torch.testing.assert_close(activation_grams(decoder, [padded]), grams)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("drafts")
 def test_the_command_takes_models_and_sweeps(lightning, tiny):
     arms = {"mha": {}, "eg": {"model.attention": "eg_mla"}}

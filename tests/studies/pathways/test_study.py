@@ -16,6 +16,8 @@ from tests.questions import facts, write_jsonl
 from tests.runs import summary
 from tests.wandb_files import offline_runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
@@ -117,7 +119,6 @@ def test_models_get_their_own_results_and_no_usable_set_is_said(lightning, flags
     assert not Path("out/delta_p.png").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("unrendered", "drafts")  # In the forked ranks, and in this process.
 def test_killed_and_continued_on_two_ranks_it_gives_the_same_results(lightning, flags):
     flags = [*flags, "--batch_size=8", "--folds=3", "--experiments=random,reweighting"]

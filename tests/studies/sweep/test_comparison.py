@@ -7,6 +7,8 @@ import yaml
 from tests.processes import Job
 from tests.runs import ROOT, summary
 
+pytestmark = pytest.mark.slow
+
 LATENT = ROOT / "examples/latent.py"
 QUICK = {
     "seeds": [0, 1],
@@ -27,7 +29,6 @@ QUICK = {
 }
 
 
-@pytest.mark.slow
 def test_one_command_gives_all_the_evidence_even_if_it_is_killed(lightning, tiny, drafts):
     Path("quick.yaml").write_text(yaml.safe_dump(QUICK))
     flags = ["compare", LATENT, "--against", "mha", "--config=quick.yaml", *tiny, "--run_dir=out"]

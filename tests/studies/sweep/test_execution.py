@@ -16,6 +16,8 @@ from tests.slurm import Cluster
 from tests.studies.sweep.files import TWO_ARMS, written
 from tests.wandb_files import offline_runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _quick_reports(monkeypatch):
@@ -85,7 +87,6 @@ def test_only_what_is_new_or_changed_runs(lightning, tiny):
     assert new_runs(*written(one), *flags) == 1
 
 
-@pytest.mark.slow
 def test_killed_midway_it_ends_with_the_same_results(lightning, tiny):
     flags = [*written(seeds=[0, 1]), *tiny, "--trainer.max_steps=16", "--checkpoint_every=2"]
     lightning(*flags, "--run_dir=unbroken")
@@ -126,7 +127,6 @@ def test_losses_over_different_tokens_are_compared_in_bits_per_byte(lightning, t
     assert " bits " in output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "devices"),
     [("--jobs=2", {"latent": 2, "mha": 1}), ("--slurm=local", {"latent": 1})],
@@ -156,7 +156,6 @@ def test_a_sweep_on_a_mixture_says_how_often_each_source_was_read(lightning, tin
     lightning("validate", f"--run_dir={run}", f"--data.source={validation}")
 
 
-@pytest.mark.slow
 def test_twelve_runs_outlast_a_submit_limit_and_a_killed_sweep(lightning, tiny, tmp_path, monkeypatch):
     cluster = Cluster(tmp_path / "slurm", monkeypatch, limit=3)
     flags = [*written(seeds=list(range(6))), *tiny, "--trainer.max_steps=2", "--slurm"]
@@ -171,7 +170,6 @@ def test_twelve_runs_outlast_a_submit_limit_and_a_killed_sweep(lightning, tiny, 
     assert len(results()) == len(finished()) == 12
 
 
-@pytest.mark.slow
 def test_a_killed_sweep_leaves_no_run_behind(lightning, tiny):
     job = Job(*written({"mha": {}}), *tiny, "--trainer.max_steps=1000000", "--trainer.devices=auto")
     job.until(lambda: list(Path("out").glob("runs/*/metrics.csv"))).kill()
@@ -183,7 +181,6 @@ def test_a_killed_sweep_leaves_no_run_behind(lightning, tiny):
     assert run.checkpoint.exists()
 
 
-@pytest.mark.slow
 def test_a_two_by_two_sweep_makes_four_wandb_runs_in_one_group(lightning, tiny):
     lightning(*written(seeds=[0, 1]), *tiny, "--trainer.max_steps=1", "--wandb=true")
     runs = offline_runs("out")

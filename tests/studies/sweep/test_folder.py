@@ -9,7 +9,7 @@ import pytest
 from tests.runs import damaged_in_turn, stories, summary
 from tests.studies.sweep.files import TWO_ARMS, written
 
-pytestmark = pytest.mark.usefixtures("unrendered")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unrendered")]
 
 
 def points(*keys):

@@ -14,6 +14,7 @@ def planned(*arguments, **content):
     return make_plan(read_sweep("sweep.yaml"), None).points
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vary", ["ffn_width", "width"])
 @pytest.mark.parametrize(
     ("params", "key"),
