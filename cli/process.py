@@ -7,8 +7,8 @@ import platform
 import sys
 from importlib import import_module
 
-# glibc's numbers for `mallopt`.
-TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
+# For each of glibc's variables: its number in `mallopt`, and the bytes.
+THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": (-3, 2**25), "MALLOC_TRIM_THRESHOLD_": (-1, 2**30)}
 
 
 def tune_for_training() -> None:
@@ -23,9 +23,9 @@ def keep_freed_memory() -> None:
     """Keep a step's freed activations for the next one, which would otherwise fault each page in again."""
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(MMAP_THRESHOLD, 2**25)
-        mallopt(TRIM_THRESHOLD, 2**30)
+        for variable, (number, size) in THRESHOLDS.items():
+            ctypes.CDLL(None).mallopt(number, size)
+            os.environ[variable] = str(size)  # For the processes that this one starts, such as a sweep's.
 
 
 def import_quickly(*modules: str) -> None:
