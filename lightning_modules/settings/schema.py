@@ -14,7 +14,10 @@ from lightning_modules.checkpoints import dtype
 from lightning_modules.checkpoints.arguments import GROUPS, as_group
 from lightning_modules.checkpoints.settings import plain
 from lightning_modules.settings.parser import Parser
+from lightning_modules.settings.trainer_help import reword_trainer_help
 from lightning_modules.trainer import DEFAULTS
+
+USAGE = "%(prog)s [--config NAME_OR_FILE] [--key=value ...]"
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class RunSettings:
 
 @cache
 def experiment_parser(command: str, model: type, data: type, attention: type) -> Parser:
-    parser = Parser(command, "Flags and configs apply in order, so the last wins.")
+    parser = Parser(command, "Flags and configs apply in order, so the last wins.", usage=USAGE)
     parser.add_argument("--config", "-c", help="A file, or the name of a packaged config. May repeat.")
     parser.add_argument("--print_config", action="store_true", help="Print the resolved settings, and stop.")
     if command in ("validate", "test", "predict"):
@@ -93,6 +96,7 @@ def experiment_parser(command: str, model: type, data: type, attention: type) ->
     add_attention_arguments(parser, attention)
     parser.add_class_arguments(data, "data", **options)
     parser.add_class_arguments(Trainer, "trainer", default=DEFAULTS, **options)
+    reword_trainer_help(parser)
     parser.add_subclass_arguments(Optimizer, "optimizer", skip={"params"}, instantiate=False)
     parser.add_subclass_arguments(LRScheduler, "lr_scheduler", skip={"optimizer"}, instantiate=False)
     return parser

@@ -116,3 +116,12 @@ def test_a_users_file_wins_over_a_packaged_name(tmp_path, monkeypatch):
     Path("attention/mla.yaml").write_text("model: {attention: mqa}")
     assert attention_of("--config=attention/mla.yaml")["name"] == "mqa"
     assert attention_of("--config=attention/mla")["name"] == "mla"
+
+
+def test_help_gives_the_trainers_flags_as_they_work_here(lightning):
+    text = " ".join(lightning("fit", "--help").out.split())
+    assert text.startswith("usage: lightning fit [--config NAME_OR_FILE] [--key=value ...] Flags and")
+    assert "VAL_CHECK_INTERVAL Optimizer steps between validations." in text
+    assert "MAX_EPOCHS Does not apply" in text
+    trainers = text[text.index("--trainer.accelerator") :]
+    assert not any(noise in trainers for noise in ("Default: ", "`", ":class:"))
