@@ -21,7 +21,7 @@ from decoder import LayerGroups, compile_decoding, record
 from decoder.generation import stepping
 from decoder.generation.decoding import generate_ids
 from decoder.generation.stepping import bucket, decode_step, static_step
-from tests.models import HYBRID, MECHANISMS, VARIANTS, packed, random_ids, registered, task_of, tiny_decoder
+from tests.models import HYBRID, VARIANTS, packed, random_ids, registered, task_of, tiny_decoder
 
 LENGTH = 14
 
@@ -70,7 +70,7 @@ def test_static_steps_equal_one_pass(variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [*MECHANISMS.values(), HYBRID[-2:]], ids=[*MECHANISMS, "hybrid"])
+@pytest.mark.parametrize("variant", [*VARIANTS.values(), HYBRID[-2:]], ids=[*VARIANTS, "hybrid"])
 def test_all_steps_are_one_graph(variant):
     recurrent = isinstance(variant, dict) and task_of(variant) == "recurrence"
     decoder = tiny_decoder(variant, window=None if recurrent else [None, 4]).double()
