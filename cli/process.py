@@ -5,6 +5,8 @@ import gc
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 # For each of glibc's variables: its number in `mallopt`, and the bytes.
@@ -28,14 +30,19 @@ def keep_freed_memory() -> None:
             os.environ[variable] = str(size)  # For the processes that this one starts, such as a sweep's.
 
 
-def import_quickly(*modules: str) -> None:
+def import_quickly(module: str) -> None:
+    """Import without collecting garbage, unless a program has called `main` and the collector is its own."""
+    if "torch" not in sys.modules:
+        with making_lasting_objects():
+            import_module(module)
+
+
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
     """The libraries make millions of lasting objects, which the garbage collector would keep scanning."""
-    if "torch" in sys.modules:  # A program has called `main`, and the collector is its own.
-        return
     gc.disable()
     try:
-        for module in modules:
-            import_module(module)
+        yield
     finally:
         gc.freeze()
         gc.enable()

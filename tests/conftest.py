@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 from functools import cache
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 from attention.kernels.xformers_library import library
+from cli.process import making_lasting_objects
 from tests import figures
 from tests.attention.kernels import stand_in
 from tests.runs import forget_plugins, stories
@@ -31,13 +31,8 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """As in the command: the libraries' millions of objects last, and need not be scanned again and again."""
-    gc.disable()
-    try:
+    with making_lasting_objects():
         return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

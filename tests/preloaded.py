@@ -1,5 +1,9 @@
 """What the fork server of `processes.py` imports, so that its children need not."""
 
-from cli.process import import_quickly
+from importlib import import_module
 
-import_quickly("cli.training", "cli.sweep", "pandas", "tests.figures", "torch._inductor.compile_fx")
+from cli.process import making_lasting_objects
+
+with making_lasting_objects():
+    for module in ("cli.training", "cli.sweep", "pandas", "tests.figures", "torch._inductor.compile_fx"):
+        import_module(module)
