@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from cli.flags import with_flags
-from cli.process import import_quickly, keep_freed_memory, tune_for_training
+from cli.process import import_quickly, keep_freed_memory
 
 # The command NAME is the function `NAME_command` of the module named here.
 COMMANDS = {
@@ -73,9 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, arguments: list[str]) -> int:
-    if command in ("fit", "convert", "sweep", "compare"):
-        tune_for_training()
-    elif command == "evaluate":
+    if command in ("fit", "convert", "sweep", "compare", "evaluate"):
         keep_freed_memory()
     import_quickly(module := f"cli.{COMMANDS[command][0]}")
 
@@ -83,11 +81,13 @@ def _run(command: str, arguments: list[str]) -> int:
     from datamodules import DataError
     from lightning_modules.errors import RunError
     from lightning_modules.experiment.runs import quieten_lightning
+    from lightning_modules.hardware.cores import sharing_cores
     from lightning_modules.hardware.memory import is_out_of_memory
 
     quieten_lightning()
     try:
-        return int(getattr(import_module(module), f"{command}_command")(arguments) or 0)
+        with sharing_cores():
+            return int(getattr(import_module(module), f"{command}_command")(arguments) or 0)
     except (ConfigError, DataError) as error:
         if isinstance(error, PluginError):
             traceback.print_exception(error.__cause__)

@@ -8,17 +8,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 
 # For each of glibc's variables: its number in `mallopt`, and the bytes.
 THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": (-3, 2**25), "MALLOC_TRIM_THRESHOLD_": (-1, 2**30)}
-
-
-def tune_for_training() -> None:
-    """Call this before torch is imported: OpenMP reads its variables once."""
-    if "OMP_WAIT_POLICY" not in os.environ:
-        # By default an idle thread spins for milliseconds, on a core that another run is waiting for.
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    keep_freed_memory()
 
 
 def keep_freed_memory() -> None:
@@ -28,6 +21,15 @@ def keep_freed_memory() -> None:
         for variable, (number, size) in THRESHOLDS.items():
             ctypes.CDLL(None).mallopt(number, size)
             os.environ[variable] = str(size)  # For the processes that this one starts, such as a sweep's.
+
+
+tune_for_training = keep_freed_memory  # Its released name.
+
+
+def is_the_command() -> bool:
+    """False in a program that calls `main`, whose own attentions another process would not know."""
+    script = Path(sys.argv[0])
+    return script.name in ("lightning", "attnlab") or script == Path(__file__).with_name("__main__.py")
 
 
 def import_quickly(module: str) -> None:
