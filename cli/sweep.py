@@ -8,6 +8,7 @@ import torch
 from attention import ConfigError, require
 from cli.parsing import CommandParser, slurm_of
 from cli.printing import print_files, print_table
+from cli.process import is_the_command
 from datamodules import DataError
 from datamodules.progress import say
 from lightning_modules.experiment.run_folder import RunFolder
@@ -16,7 +17,7 @@ from studies.report import Report, compare_runs, write_report
 from studies.report.sections import DIVERSITY_FOLDER
 from studies.sweep import Plan, Slurm, execute, make_plan, read_sweep
 from studies.sweep.comparison import DEFAULT_RIVALS, comparison, sweep_file, write_sweep_file
-from studies.sweep.cost import Cost, in_words
+from studies.sweep.cost import Cost, in_words, suitable_jobs
 from studies.sweep.file import sweep_of
 from studies.sweep.plan import PLAN_FILE
 
@@ -73,6 +74,8 @@ def compare_command(arguments: list[str]) -> int:
         with folder.lock():
             write_sweep_file(path, text)
     print(f"The sweep file is {path}.\n")
+    if options.jobs is None and slurm is None and is_the_command():
+        options.jobs = suitable_jobs(plan)
     return _carry_out(plan, folder.path, options, slurm)
 
 
@@ -114,7 +117,7 @@ def _parser(command: str, description: str) -> CommandParser:
 
 def _carry_out(plan: Plan, folder: Path, options: Any, slurm: Slurm | None) -> int:
     _print_plan(plan)
-    _print_cost(plan, None if options.dry_run else folder, here=slurm is None)
+    _print_cost(plan, None if options.dry_run else folder, slurm is None, options.jobs or 1)
     if options.dry_run:
         return 0
     execute(plan, folder, options.jobs, slurm)
@@ -144,7 +147,7 @@ def _print_plan(plan: Plan) -> None:
     print_table(columns, rows)
 
 
-def _print_cost(plan: Plan, folder: Path | None, here: bool) -> None:
+def _print_cost(plan: Plan, folder: Path | None, here: bool, jobs: int) -> None:
     cost, parts = Cost.of(plan, folder), []
     if trials := len({run for point in plan.points for run in point.trials.values()}):
         parts.append(f"{trials} to choose learning rates")
@@ -154,10 +157,8 @@ def _print_cost(plan: Plan, folder: Path | None, here: bool) -> None:
     more = f" Tuning may add up to {cost.extensions} runs." if cost.extensions else ""
     print(f"\n{len(cost.flops)} runs, {sum(cost.flops.values()):.1e} FLOPs in all.{among}{more}")
     if here and (left := cost.left()).flops:
-        print(
-            f"Judged by FLOPs, what is left takes roughly {in_words(left.seconds())} on one device of this "
-            "machine."
-        )
+        how = f"{jobs} runs at a time, each with a log.txt" if jobs > 1 else "one run at a time"
+        print(f"Judged by FLOPs, what is left takes roughly {in_words(left.seconds(jobs=jobs))} here, {how}.")
     print(flush=True)
 
 

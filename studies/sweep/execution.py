@@ -48,7 +48,9 @@ def execute(plan: Plan, folder: Path, jobs: int | None = None, slurm: Slurm | No
                 tried.add(job.folder)
                 spent += cost.seconds(job.folder)
                 left = cost.left(tried)
-                pace = (time.monotonic() - started) / spent if spent else 1
+                # When the first run ends, those beside it are about as far along.
+                progress = spent * max(min(jobs or 1, len(due)) / len(tried), 1)
+                pace = (time.monotonic() - started) / progress if progress else 1
                 outlook = f" Runs left: {len(left.flops)}, in about {in_words(pace * left.seconds())}."
                 name, state = job.folder.relative_to(folder), job.state.name.replace("_", " ")
                 say(f"[{len(tried)}] {name} {state}.{outlook if left.flops else ''}")

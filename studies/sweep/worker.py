@@ -18,6 +18,7 @@ from lightning_modules.experiment import Experiment, fit
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.runs import quieten_lightning
 from lightning_modules.experiment.state import DIVERGED, RunState, record_state, state_from, state_of
+from lightning_modules.hardware.cores import sharing_cores
 from lightning_modules.hardware.devices import best_device, device_count
 from studies.bench import Bench, run_bench
 from studies.evaluation import Evaluation, evaluate_models
@@ -54,6 +55,10 @@ class Job:
     def device(self) -> str:
         accelerator = str(self.settings["trainer"]["accelerator"]).replace("gpu", "cuda")
         return best_device() if accelerator == "auto" else accelerator
+
+    @property
+    def is_on_one_cpu(self) -> bool:
+        return self.devices == 1 and self.device == "cpu"
 
     def work(self) -> None:
         raise NotImplementedError
@@ -142,6 +147,16 @@ class Submitted:
         return DelayedSubmission(self)
 
 
+def carry_out(file: Path) -> None:
+    """Do the job that this file holds, and exit if a signal stops it."""
+    stored = json.loads(file.read_bytes())
+    try:
+        with sharing_cores():
+            KINDS[stored.pop("kind", "Run")](**stored)()
+    except InterruptedRun as stop:
+        sys.exit(stop.status)
+
+
 def _stop_with_the_sweep() -> None:
     """The sweep holds the other end of stdin, which closes however it ends."""
     os.read(0, 1)
@@ -150,8 +165,4 @@ def _stop_with_the_sweep() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    try:
-        stored = json.loads(Path(sys.argv[1]).read_bytes())
-        KINDS[stored.pop("kind", "Run")](**stored)()
-    except InterruptedRun as stop:
-        sys.exit(stop.status)
+    carry_out(Path(sys.argv[1]))

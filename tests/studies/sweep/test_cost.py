@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from studies.sweep import cost, make_plan, read_sweep
+from tests.studies.sweep.files import written
+
+
+@pytest.mark.parametrize(
+    ("flags", "threads", "gigabytes", "jobs"),
+    [
+        ([], 4, 64, 4),
+        ([], 64, 64, 8),
+        ([], 4, 5, 2),
+        ([], 4, 1, 1),
+        (["--trainer.devices=2"], 4, 64, 1),
+        (["--data.batch_size=65536"], 4, 64, 1),
+    ],
+)
+def test_small_runs_on_a_cpu_get_a_core_each(monkeypatch, tiny, flags, threads, gigabytes, jobs):
+    written({"mha": {}})
+    plan = make_plan(read_sweep("sweep.yaml", [*tiny, *flags]), None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(cost, "cpu_memory", lambda: gigabytes * 10**9)
+    assert cost.suitable_jobs(plan) == jobs
+
+
+def test_jobs_on_a_cpu_share_the_overhead_and_not_the_arithmetic(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(cost, "_product_speed", lambda: 1e9 / cost.EFFICIENCY)
+    done, due = Path("done"), Path("due")
+    left = cost.Cost({done: 1e12, due: 7e9}, frozenset([done]), steps={done: 10, due: 600}).left()
+    overhead = cost.OVERHEAD + 600 * cost.STEP_OVERHEAD
+    assert (left.seconds(), left.seconds(jobs=2)) == pytest.approx((7 + overhead, 7 + overhead / 2))
