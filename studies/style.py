@@ -21,6 +21,8 @@ BUILT_IN = (
 )
 PLUGINS = ("#0022BB", "#772200", "#771155", "#6677FF", "#88CC77")
 MARKERS = "PD<spXo^v>"
+# One for each of the plugins' colours, and none of those of MHA, GQA or MLA, so that they differ in grey too.
+PLUGIN_MARKERS = "<pPX>"
 DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.5, 1, 1.5)))
 ON_TOP = 5
 # Between markers that would cover each other, in points.
@@ -37,7 +39,8 @@ def _looks(attentions: Iterable[str]) -> dict[str, tuple[str, int]]:
     for name in (name for name in dict.fromkeys(attentions) if name not in built_in):
         first, taken = zlib.crc32(name.encode()), {colour for colour, _ in looks.values()}
         colours = [PLUGINS[(first + step) % len(PLUGINS)] for step in range(len(PLUGINS))]
-        looks[name] = next((colour for colour in colours if colour not in taken), colours[0]), first
+        colour = next((colour for colour in colours if colour not in taken), colours[0])
+        looks[name] = colour, MARKERS.index(PLUGIN_MARKERS[PLUGINS.index(colour)])
     return looks
 
 

@@ -160,11 +160,11 @@ def _training(results: SweepResults, fact: _Facts) -> str:
     if not (tuning := results.plan.tuning):
         return f"{text} The rates were not tuned for each point, so they may suit some better than others."
     factors = [one.point.lr_factor for one in results.points if one.point.lr_factor]
+    more = f", and of up to {tuning.extend} more while the best lay at an edge" if tuning.extend else ""
     return (
         f"{text} Each point's peak rates are multiplied by a factor of its own ({_span(factors)}): the best "
-        f"of {', '.join(f'{factor:g}' for factor in tuning.factors)}, and of up to {tuning.extend} more "
-        f"while the best lay at an edge. It was chosen by whole runs with seed {tuning.seed}, which were "
-        "validated on "
+        f"of {', '.join(f'{factor:g}' for factor in tuning.factors)}{more}. It was chosen by whole runs with "
+        f"seed {tuning.seed}, which were validated on "
         f"{'other sequences' if results.quantity == ACCURACY else 'text set aside from their training text'}."
     )
 
