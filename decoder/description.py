@@ -18,6 +18,8 @@ from decoder.construction import is_plugin
 from decoder.network import Decoder
 
 Result = TypeVar("Result")
+# A sweep describes the same architecture for each of its rates and seeds.
+_COUNTS: dict[tuple[str, int], tuple[int, ...]] = {}
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,18 @@ class Description:
 
 def describe(architecture: Architecture, context: int) -> Description:
     """Measure an architecture. This also raises the `ConfigError` of any setting that cannot work."""
-    total, lookup, cached, flops, state = _over_depth(
-        lambda part: _on_meta(partial(_count, part, context)), architecture
-    )
+    total, lookup, cached, flops, state = _over_depth(partial(_counted, context), architecture)
     return Description(total, total - lookup, lookup, cached, 3 * flops // context, state)
+
+
+def _counted(context: int, architecture: Architecture) -> tuple[int, ...]:
+    """A plugin is counted anew each time, since its name may have come to mean other code."""
+    count, key = partial(_count, architecture, context), (repr(architecture), context)
+    if is_plugin(architecture):
+        return _on_meta(count)
+    if key not in _COUNTS:
+        _COUNTS[key] = _on_meta(count)
+    return _COUNTS[key]
 
 
 def _over_depth(count: Callable[[Architecture], Sequence[int]], architecture: Architecture) -> Sequence[int]:

@@ -78,10 +78,7 @@ class Parser(ArgumentParser):
     def _parse(self, flags: list[str]) -> dict[str, Any]:
         """Parsing the defaults takes most of the time, and flags with plain values do not need them."""
         given = dict(flag[2:].partition("=")[::2] for flag in flags)
-        only_plain = bool(given) and all(
-            key in self.types and (value == "null" or all(map(_in_words, self.types[key])))
-            for key, value in given.items()
-        )
+        only_plain = bool(given) and all(self._is_plain(key, value) for key, value in given.items())
         found = self.parse_args(flags, defaults=not only_plain)
         nested = json.loads(self.dump(found, "json", skip_unset=False, skip_validation=True))
         values = {key: _lookup(nested, key) for key in (given if only_plain else self.types)}
@@ -111,6 +108,12 @@ class Parser(ArgumentParser):
             for key, hint in hints.items()
             if hint is not None and not key.endswith(".help")
         }
+
+    def _is_plain(self, key: str, value: str) -> bool:
+        """Whether this value cannot name a class, whose arguments would have defaults of their own."""
+        return key in self.types and (
+            value == "null" or value.isdecimal() or all(map(_in_words, self.types[key]))
+        )
 
     def _is_text(self, key: str) -> bool:
         return self.types.get(key, {None}) <= TEXT
