@@ -120,7 +120,11 @@ def _carry_out(plan: Plan, folder: Path, options: Any, slurm: Slurm | None) -> i
     _print_cost(plan, None if options.dry_run else folder, slurm is None, options.jobs or 1)
     if options.dry_run:
         return 0
-    execute(plan, folder, options.jobs, slurm)
+    try:
+        execute(plan, folder, options.jobs, slurm)
+    except KeyboardInterrupt:
+        say(f"The same command with --run_dir {folder} continues the sweep.")
+        raise
     if plan.diversity:
         _measure_diversity(folder, any(point.check_skipped for point in plan.points))
     report = write_report(folder)

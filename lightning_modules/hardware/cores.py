@@ -16,14 +16,17 @@ import torch
 THREADS = Path("/proc/self/task")
 # How often to look, and the share of that time which threads may spend queueing for a core.
 SECONDS, MOST_QUEUEING = 0.5, 0.15
+# The sleeping team has a thread for each CPU. Far more than torch's own could exceed a limit on threads.
+LARGEST_TEAM = 32
 
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
     """Watch for other work on this process's cores, unless the user has said how threads wait."""
     chosen = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
-    done = threading.Event()
-    if THREADS.is_dir() and torch.get_num_threads() > 1 and not chosen:
+    done, threads = threading.Event(), torch.get_num_threads()
+    can_watch = THREADS.is_dir() and len(os.sched_getaffinity(0)) <= max(LARGEST_TEAM, 2 * threads)
+    if can_watch and threads > 1 and not chosen:
         threading.Thread(target=_watch, args=(done,), daemon=True).start()
     try:
         yield
@@ -40,11 +43,11 @@ def _watch(done: threading.Event) -> None:
 
 
 def _is_crowded(done: threading.Event) -> bool:
-    """Over the next `SECONDS`. Where the kernel does not say, it may be."""
+    """Over the next `SECONDS`. Never, where the kernel does not say."""
     before = _seconds_queued()
     done.wait(SECONDS)
     queued = sum(now - before.get(thread, now) for thread, now in _seconds_queued().items())
-    return not before or queued > MOST_QUEUEING * SECONDS
+    return queued > MOST_QUEUEING * SECONDS
 
 
 def _seconds_queued() -> dict[str, float]:
