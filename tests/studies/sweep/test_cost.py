@@ -18,7 +18,8 @@ from tests.studies.sweep.files import written
         (["--data.batch_size=65536"], 4, 64, 1),
     ],
 )
-def test_small_runs_on_a_cpu_get_a_core_each(monkeypatch, tiny, flags, threads, gigabytes, jobs):
+def test_small_runs_on_a_cpu_get_a_core_each(monkeypatch, tmp_path, tiny, flags, threads, gigabytes, jobs):
+    monkeypatch.chdir(tmp_path)
     written({"mha": {}})
     plan = make_plan(read_sweep("sweep.yaml", [*tiny, *flags]), None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)

@@ -29,7 +29,8 @@ class Telling(MultiHeadAttention):
 """
 
 
-def test_a_process_takes_further_runs_until_it_crashes_or_the_sweep_ends(tiny):
+def test_a_process_takes_further_runs_until_it_crashes_or_the_sweep_ends(monkeypatch, tmp_path, tiny):
+    monkeypatch.chdir(tmp_path)
     Path("telling.py").write_text(PLUGIN)
     written({"telling": {"model.attention": "telling"}})
     (point,) = make_plan(read_sweep("sweep.yaml", [*tiny, "--plugin=telling.py"]), Path("out")).points
