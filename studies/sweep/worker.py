@@ -133,7 +133,8 @@ class Submitted:
 
     def __call__(self) -> None:
         try:
-            self.run()
+            with sharing_cores():
+                self.run()
         except InterruptedRun as stop:
             # The run has saved, and submitit has its handlers back. Ending now would count as a result.
             os.kill(os.getpid(), stop.status - 128)
