@@ -54,10 +54,10 @@ def describe(architecture: Architecture, context: int) -> Description:
 
 def _counted(context: int, architecture: Architecture) -> tuple[int, ...]:
     """A plugin is counted anew each time, since its name may have come to mean other code."""
-    count, key = partial(_count, architecture, context), (repr(architecture), context)
+    count = partial(_count, architecture, context)
     if is_plugin(architecture):
         return _on_meta(count)
-    if key not in _COUNTS:
+    if (key := (repr(architecture), context)) not in _COUNTS:
         _COUNTS[key] = _on_meta(count)
     return _COUNTS[key]
 

@@ -36,14 +36,16 @@ class Worker:
 
     def __init__(self, job: Job, environment: dict[str, str]) -> None:
         self.job, file = job, _written(job)
-        staying = ["-c", f"from {__name__} import serve; serve()"]
         self._connection, theirs = Pipe()
+        if job.is_on_one_cpu:
+            self._connection.send(file)
+            arguments = ["-c", f"from {__name__} import serve; serve()"]
+        else:
+            arguments = ["-m", Job.__module__, file]
         with theirs, (job.folder / LOG_FILE).open("ab") as log:
-            if job.is_on_one_cpu:
-                self._connection.send(file)
             # In a session of its own, so that Ctrl-C reaches it once, through the sweep.
             self.process = subprocess.Popen(
-                [sys.executable, *(staying if job.is_on_one_cpu else ["-m", Job.__module__, file])],
+                [sys.executable, *arguments],
                 stdin=theirs.fileno(),
                 stdout=log,
                 stderr=log,
