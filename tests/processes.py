@@ -21,6 +21,14 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def eventually(condition, seconds):
+    """Wait for the condition, and say whether it came."""
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return met
+
+
 def _main(arguments, environment, folder, log, before, unrendered):
     import torch
 
@@ -65,9 +73,7 @@ class Job:
 
     def until(self, condition):
         """Wait for the condition, or for the job's end."""
-        deadline = time.monotonic() + PATIENCE
-        while not condition() and self.ranks[0].is_alive() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        eventually(lambda: condition() or not self.ranks[0].is_alive(), PATIENCE)
         return self
 
     def kill(self):

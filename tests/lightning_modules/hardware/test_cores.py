@@ -1,21 +1,14 @@
 import os
 import threading
-import time
 from contextlib import contextmanager
 
 import pytest
 import torch
 
 from lightning_modules.hardware import cores
+from tests.processes import eventually
 
 pytestmark = pytest.mark.skipif(not cores.THREADS.is_dir(), reason="reads Linux's /proc")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.001)
-    return condition()
 
 
 @pytest.fixture(autouse=True)
@@ -43,12 +36,12 @@ def test_threads_spin_briefly_only_while_they_queue_for_cores(monkeypatch):
     monkeypatch.setattr(cores, "_seconds_queued", seconds_queued)
     monkeypatch.setattr(cores, "spinning_briefly", spinning_briefly)
     with cores.sharing_cores():
-        assert eventually(lambda: queued["1"] > 0.3 * cores.SECONDS)
+        assert eventually(lambda: queued["1"] > 0.3 * cores.SECONDS, 30)
         assert not brief.is_set()
         for change in (crowded.set, crowded.clear, crowded.set):
             change()
-            assert eventually(lambda: brief.is_set() == crowded.is_set())
-    assert eventually(lambda: not brief.is_set())
+            assert eventually(lambda: brief.is_set() == crowded.is_set(), 30)
+    assert eventually(lambda: not brief.is_set(), 30)
 
 
 @pytest.mark.parametrize("chosen", [None, "GOMP_SPINCOUNT", "OMP_WAIT_POLICY"])
@@ -67,5 +60,5 @@ def test_a_sleeping_team_as_large_as_the_machine_comes_and_goes():
         return len({thread.name for thread in cores.THREADS.iterdir()} - before)
 
     with cores.spinning_briefly():
-        assert eventually(lambda: added() >= len(os.sched_getaffinity(0)))
-    assert eventually(lambda: added() == 0)
+        assert eventually(lambda: added() >= len(os.sched_getaffinity(0)), 30)
+    assert eventually(lambda: added() == 0, 30)

@@ -1,7 +1,6 @@
 import csv
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from scipy import stats
 from lightning_modules.experiment.run_folder import RunFolder
 from studies.sweep import execute, make_plan, read_sweep
 from tests import figures
-from tests.processes import Job
+from tests.processes import Job, eventually
 from tests.runs import ROOT, summary
 from tests.slurm import Cluster
 from tests.studies.sweep.files import TWO_ARMS, written
@@ -174,10 +173,8 @@ def test_a_killed_sweep_leaves_no_run_behind(lightning, tiny):
     job = Job(*written({"mha": {}}), *tiny, "--trainer.max_steps=1000000", "--trainer.devices=auto")
     job.until(lambda: list(Path("out").glob("runs/*/metrics.csv"))).kill()
     (run,) = map(RunFolder, Path("out/runs").iterdir())
-    for _ in range(600):
-        if "Stopping after this step" in (run.path / "log.txt").read_text() and run.checkpoint.exists():
-            break
-        time.sleep(0.1)
+    log = run.path / "log.txt"
+    eventually(lambda: "Stopping after this step" in log.read_text() and run.checkpoint.exists(), 60)
     assert run.checkpoint.exists()
 
 

@@ -1,4 +1,3 @@
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from lightning_modules.experiment.run_folder import RunFolder
 from studies.sweep import make_plan, read_sweep
 from studies.sweep.processes import side_by_side
 from studies.sweep.worker import Run
+from tests.processes import eventually
 from tests.runs import summary
 from tests.studies.sweep.files import written
 
@@ -46,9 +46,7 @@ def test_a_process_takes_further_runs_until_it_crashes_or_the_sweep_ends(monkeyp
     due = [run("crashing"), run("first", seed=1), run("second"), run("endless", steps=10**6)]
     with closing(side_by_side(due, 1)) as ended:
         assert [next(ended) for _ in range(3)] == [(due[0], 3), (due[1], None), (due[2], None)]
-        deadline = time.monotonic() + 60
-        while not Path("endless/metrics.csv").exists() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        assert eventually(Path("endless/metrics.csv").exists, 60)
     assert RunFolder(Path("endless")).checkpoint.exists()
     assert processes("first") == processes("second") == processes("endless") != processes("crashing")
     assert len(processes("first")) == 1
