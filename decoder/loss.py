@@ -75,11 +75,13 @@ def token_scores(
 ) -> tuple[Tensor, Tensor]:
     """The loss of each target, and whether it is the likeliest token."""
     hidden, weight = _autocast(hidden, weight)
-    chunks = [
-        (losses, probabilities.gather(1, targets[rows, None])[:, 0] == probabilities.amax(dim=1))
-        for rows, losses, probabilities in _probabilities(hidden, weight, targets, softcap)
-    ]
-    return torch.cat([losses for losses, _ in chunks]), torch.cat([best for _, best in chunks])
+    losses, likeliest = [], []
+    # Each chunk reads the whole head. With no activations kept for gradients, there is room for larger ones.
+    for rows, scores in _logits(hidden, weight, softcap, _chunks(hidden, weight, least=512)):
+        wanted = torch.log_softmax(scores, dim=1, out=scores).gather(1, targets[rows, None])[:, 0]
+        losses.append(-wanted)
+        likeliest.append(wanted == scores.amax(dim=1))
+    return torch.cat(losses), torch.cat(likeliest)
 
 
 def compile_chunk_loss(**options: Any) -> ChunkLoss:
@@ -185,13 +187,30 @@ def _probabilities(
     hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield each chunk's rows, their losses and their probabilities, which the next chunk overwrites."""
-    chunks = _chunks(hidden, weight)
-    buffer = hidden.new_empty(chunks[0].stop if chunks else 0, len(weight), dtype=_at_least_fp32(weight))
+    for rows, scores in _logits(hidden, weight, softcap, _chunks(hidden, weight)):
+        below_best = scores.amax(dim=1) - scores.gather(1, targets[rows, None].clamp(min=0))[:, 0]
+        torch.softmax(scores, dim=1, out=scores)
+        # From the best token's probability, which cannot underflow as the target's can.
+        losses = torch.where(targets[rows] >= 0, below_best - scores.amax(dim=1).log(), 0.0)
+        yield rows, losses, scores[:, : len(weight)]
+
+
+def _logits(
+    hidden: Tensor, weight: Tensor, softcap: float | None, chunks: list[slice]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each chunk's rows and their logits, in one buffer. Any columns beyond the vocabulary are -inf."""
+    vocabulary = len(weight)
     # A CPU multiplies a large vocabulary faster in tiles. The softmax stays whole: a sum over tiles would be
     # nearer the true loss, by 2e-5 a token, and so disagree with torch's cross-entropy and other tools.
-    tile = 1024 if hidden.is_cpu and len(weight) >= 2**14 else len(weight)
+    tile = 1024 if hidden.is_cpu and vocabulary >= 2**14 else vocabulary
+    # Rows that lie a multiple of 4 KB apart, as with 49,152 tokens, evict each other from a CPU's cache.
+    padding = 16 if hidden.is_cpu and vocabulary % 1024 == 0 else 0
+    buffer = hidden.new_empty(
+        chunks[0].stop if chunks else 0, vocabulary + padding, dtype=_at_least_fp32(weight)
+    )
     for rows in chunks:
-        scores = buffer[: rows.stop - rows.start]
+        padded = buffer[: rows.stop - rows.start]
+        scores = padded[:, :vocabulary]
         if scores.dtype == hidden.dtype:
             for tokens, part in zip(weight.split(tile), scores.split(tile, dim=1), strict=True):
                 torch.mm(hidden[rows], tokens.T, out=part)
@@ -199,17 +218,15 @@ def _probabilities(
             scores.copy_(hidden[rows] @ weight.T)
         if softcap is not None:
             scores.div_(softcap).tanh_().mul_(softcap)
-        below_best = scores.amax(dim=1) - scores.gather(1, targets[rows, None].clamp(min=0))[:, 0]
-        torch.softmax(scores, dim=1, out=scores)
-        # From the best token's probability, which cannot underflow as the target's can.
-        yield rows, torch.where(targets[rows] >= 0, below_best - scores.amax(dim=1).log(), 0.0), scores
+        padded[:, vocabulary:] = -torch.inf
+        yield rows, padded
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+def _chunks(hidden: Tensor, weight: Tensor, least: int = 256) -> list[slice]:
     # A CPU is fastest on chunks that fit its cache. A GPU needs large ones to hide its launches, and is
     # given at least eight, so that a small batch saves memory too.
     fitting = 2**22 // len(weight) if hidden.is_cpu else min(2**27 // len(weight), -(-len(hidden) // 8))
-    size = max(fitting, 256)
+    size = max(fitting, least)
     return [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
 
 

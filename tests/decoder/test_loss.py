@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decoder.loss import compile_chunk_loss, summed_cross_entropy, token_cross_entropy
+from decoder.loss import compile_chunk_loss, summed_cross_entropy, token_cross_entropy, token_scores
 from tests.models import gradients, random_ids, tiny_decoder
 
 # Three chunks on a CPU, the last one short.
@@ -47,12 +47,26 @@ def test_without_gradients():
         assert_close(token_cross_entropy(*arguments), plain(*arguments, reduction="none"))
 
 
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("vocabulary", [VOCABULARY, VOCABULARY - 3], ids=["padded", "not padded"])
+def test_scores_are_torchs_losses_and_likeliest_tokens(vocabulary, softcap):
+    """Every logit is negative, so a column of padding that counted would be the likeliest."""
+    hidden, weight, targets = (t.detach() for t in inputs(torch.float64))
+    hidden, weight, targets = hidden.abs(), -weight[:vocabulary].abs(), targets % vocabulary
+    logits = hidden @ weight.T if softcap is None else softcap * torch.tanh(hidden @ weight.T / softcap)
+    targets[::2] = logits[::2].argmax(dim=1)
+    losses, likeliest = token_scores(hidden, weight, targets, softcap)
+    assert_close(losses, functional.cross_entropy(logits, targets, reduction="none"))
+    assert torch.equal(likeliest, logits.argmax(dim=1) == targets)
+
+
 def test_a_long_texts_loss_rounds_as_torchs_does():
     """Beside one likely token, an fp32 sum loses the many unlikely ones. Other tools report that loss."""
     hidden, weight, targets = torch.ones(600, 1), torch.zeros(50_000, 1), torch.zeros(600, dtype=torch.long)
     weight[0] = 17
     found, expected = (loss(hidden, weight, targets) for loss in (summed_cross_entropy, plain))
     assert abs(found - expected) < 1e-3 < abs(plain(hidden.double(), weight.double(), targets) - expected)
+    assert abs(token_scores(hidden, weight, targets)[0].sum() - expected) < 1e-3
 
 
 def test_a_target_whose_probability_underflows_keeps_its_loss():
@@ -93,7 +107,7 @@ def test_the_full_logits_never_exist(training):
     keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t)
     with Sizes(), keep, torch.set_grad_enabled(training):
         summed_cross_entropy(*arguments)
-    assert max(sizes) == 256 * VOCABULARY
+    assert max(sizes) == 256 * (VOCABULARY + 16)  # One chunk, with its padding.
     assert sum(saved) <= 4 * (ROWS + VOCABULARY)
 
 
