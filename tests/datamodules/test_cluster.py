@@ -7,6 +7,7 @@ import pytest
 
 from datamodules import cluster as module
 from datamodules.cluster import Queue, Request, Slurm, SubmissionError
+from tests.processes import eventually
 from tests.slurm import Cluster
 
 
@@ -38,10 +39,7 @@ def background(cluster):
 
 
 def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    assert eventually(condition, 60)
 
 
 def asked_thrice(queue):
