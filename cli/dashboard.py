@@ -7,8 +7,8 @@ import sys
 from attention import require
 from cli.parsing import CommandParser
 from lightning_modules.errors import RunError
+from lightning_modules.loggers import default_project, wandb_mode
 from lightning_modules.reporting.dashboard import build_workspace, definition
-from lightning_modules.reporting.wandb_log import default_project, wandb_mode
 
 HOW_TO_SAVE = """W&B is offline or has no key, so the workspace's definition was printed instead. To save it:
   wandb login

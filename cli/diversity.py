@@ -1,7 +1,7 @@
 """`diversity`."""
 
 from cli.parsing import CommandParser
-from cli.printing import print_files, print_table
+from cli.printing import print_caveats, print_files, print_table
 from lightning_modules.experiment.run_folder import RunFolder
 from studies.diversity import measure_models
 
@@ -18,14 +18,17 @@ def diversity_command(arguments: list[str]) -> None:
     add("--text", help="A file or folder to read. By default the first run's validation text.")
     add("--tokens", type=int, default=4096, help="How much of it. By default 4096.")
     parser.add_device()
-    parser.add_skip_check()
+    parser.add_plugin_switches()
     options = parser.parse(arguments)
     folder = RunFolder.at(options.run_dir, "diversity").path
-    means = measure_models(
+    summary = measure_models(
         options.models, folder, options.text, options.tokens, options.device, options.skip_check
-    )["models"]
+    )
+    means = summary["models"]
     print_table(
         list(means[0]), ([f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in means)
     )
-    print("\nMeans over the layers.")
+    print(f"\nMeans over the layers, on {summary['text']}.")
+    for name, caveats in summary["caveats"].items():
+        print_caveats(caveats, name)
     print_files(folder, FILES)

@@ -1,7 +1,7 @@
 """`evaluate`."""
 
 from cli.parsing import CommandParser
-from cli.printing import UNCHECKED, print_files, print_table, readable
+from cli.printing import print_caveats, print_files, print_table, readable
 from lightning_modules.experiment.run_folder import RunFolder
 from studies.evaluation import Evaluation, evaluate_models
 
@@ -25,7 +25,7 @@ def evaluate_command(arguments: list[str]) -> None:
     add("--devices", type=int, default=1, help="How many devices share the work.")
     add("--run_dir", help="Folder of the results.")
     parser.add_device()
-    parser.add_skip_check()
+    parser.add_plugin_switches()
     options = parser.parse(arguments)
     settings = Evaluation(**{name: options[name] for name in Evaluation.__annotations__})
     folder = RunFolder.at(options.run_dir, "evaluate").path
@@ -39,9 +39,18 @@ def evaluate_command(arguments: list[str]) -> None:
             *map(row.get, ("model", "task", "metric", "value")),
             " to ".join(map(readable, row["ci95"] or ())),
             row["examples"],
+            row["context"],
+            ", ".join(row["caveats"]),
         )
         for row in summary["scores"]
     ]
-    print_table(("model", "task", "metric", "value", "95% interval", "examples"), rows)
-    print(f"\n{UNCHECKED}\n" if summary["check_skipped"] else "")
+    print_table(("model", "task", "metric", "value", "95% interval", "examples", "context", ""), rows)
+    print()
+    if summary["text"]:
+        within = f"loss_within ends at position {summary['trained_context']:,}"
+        print(f"Loss by position is on {summary['text']}, and {within}.")
+    for model, task, *caveat in dict.fromkeys(
+        (row["model"], row["task"], *one) for row in summary["scores"] for one in row["caveats"].items()
+    ):
+        print_caveats(dict([caveat]), f"{model} on {task}")
     print_files(folder, FILES)

@@ -6,6 +6,7 @@ import re
 SETTINGS = (
     *("checkpoint_every", "ckpt_path", "micro_batch_size", "plugin", "qa", "qa_limit", "run_dir"),
     *("device", "jobs", "out", "sample_prompts", "sample_tokens", "seed_everything", "skip_check"),
+    "allow_changed_code",
     # Those of `generate`, `bench`, `diversity` and `pathways`.
     *("max_new_tokens", "temperature", "top_k", "top_p", "contexts", "decode_batch", "repeats"),
     *("tokens", "accelerator", "batch_size", "data", "devices", "folds", "limit", "min_class", "min_group"),

@@ -7,12 +7,12 @@ import torch
 
 from attention import require
 from cli.parsing import CommandParser
-from cli.printing import UNCHECKED
+from cli.printing import print_caveats
 from decoder import compile_decoding
 from decoder.check.gate import COMPILED_DECODING, DECODING, ONE_PASS
 from decoder.generation.decoding import Sampling
-from lightning_modules.checkpoints.loading import open_model
 from lightning_modules.inference.completion import encode_prompt, stream
+from lightning_modules.models import open_model
 
 
 def generate_command(arguments: list[str]) -> None:
@@ -44,7 +44,7 @@ def generate_command(arguments: list[str]) -> None:
     )
     parser.add_device()
     parser.add_dtype()
-    parser.add_skip_check()
+    parser.add_plugin_switches()
     options = parser.parse(arguments)
     require(options.chat or not options.thinking, "--thinking is a switch of the chat template. Add --chat.")
     narrowed = options.top_k is not None or options.top_p is not None
@@ -61,14 +61,15 @@ def generate_command(arguments: list[str]) -> None:
         not limit or length <= limit + 1,
         f"The model has learned {limit} positions, and the prompt and `max_new_tokens` take {length}.",
     )
-    if length > model.max_context:
+    if length > model.context:
         print(
-            f"Warning: up to {length:,} tokens, but the model was trained on {model.max_context:,}.",
+            f"Warning: up to {length:,} tokens, but the model was trained on {model.context:,}.",
             file=sys.stderr,
         )
     checks = ONE_PASS + (COMPILED_DECODING if options.compile else DECODING)
-    if replace(model, context=max(model.context, length)).check(checks, options.skip_check):
-        print(UNCHECKED, file=sys.stderr)
+    print_caveats(
+        replace(model, context=max(model.context, length)).check(checks, options.skip_check), file=sys.stderr
+    )
     decoder = model.load(options.device, options.kernel, options.dtype)
     if options.compile:
         compile_decoding(decoder)

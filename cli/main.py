@@ -6,10 +6,12 @@ import select
 import sys
 import traceback
 from collections.abc import Sequence
+from contextvars import copy_context
 from importlib import import_module, metadata
 
 from cli.flags import with_flags
 from cli.process import import_quickly, keep_freed_memory
+from datamodules.io.secrets import conceal
 
 # The command NAME is the function `NAME_command` of the module named here.
 COMMANDS = {
@@ -59,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(COMMANDS)}."
         return _fail(f"Unknown command {command!r}. {hint}", 2)
     try:
-        status = _run(command, rest)
+        # In a context of its own, so that what one command allows ends with it.
+        status = copy_context().run(_run, command, rest)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -85,6 +88,7 @@ def _run(command: str, arguments: list[str]) -> int:
     from lightning_modules.hardware.memory import is_out_of_memory
 
     quieten_lightning()
+    sys.argv[1:] = conceal(sys.argv[1:])  # W&B stores them.
     try:
         with sharing_cores():
             return int(getattr(import_module(module), f"{command}_command")(arguments) or 0)
@@ -114,5 +118,5 @@ def _reader_has_left() -> bool:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"error: {with_flags(message)}", file=sys.stderr)
+    print(f"error: {with_flags(conceal(message))}", file=sys.stderr)
     return status

@@ -9,6 +9,7 @@ import torch
 from attention import ConfigError, load_plugin, require
 from datamodules.cluster import Slurm
 from lightning_modules.checkpoints import dtype
+from lightning_modules.checkpoints.plugin_copy import allow_changed_code
 from lightning_modules.hardware.devices import best_device
 from lightning_modules.settings.config_files import parse_yaml
 from lightning_modules.settings.parser import Parser
@@ -38,8 +39,10 @@ class CommandParser(Parser):
     def add_dtype(self, usage: str = dtype.HELP, default: str | None = None) -> None:
         self.add_argument("--dtype", choices=get_args(dtype.DType), default=default, help=usage)
 
-    def add_skip_check(self) -> None:
+    def add_plugin_switches(self) -> None:
         self.add_argument("--skip_check", action="store_true", help="Go on without checking a plugin.")
+        usage = "Run stored weights under code that has changed since, and mark the results."
+        self.add_argument("--allow_changed_code", action="store_true", help=usage)
 
     def add_cluster(self, jobs: str) -> None:
         add = self.add_argument
@@ -59,6 +62,8 @@ class CommandParser(Parser):
                 options.device != "cuda" or torch.cuda.is_available(), "--device: there is no CUDA device."
             )
             options.device = best_device() if options.device == "auto" else options.device
+        if options.get("allow_changed_code"):
+            allow_changed_code()
         for plugin in options.plugin:
             load_plugin(plugin)
         return options

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from cli.printing import print_files, print_table
+from lightning_modules.models import allowing_changed_code
 from lightning_modules.settings.assignments import FLAG, Assignment, split_flags
 from lightning_modules.settings.choices import load_plugins
 from lightning_modules.settings.config_files import read_config
@@ -21,6 +22,9 @@ def pathways_command(arguments: list[str]) -> None:
     parser.add_argument("--config", "-c", help="A file or a packaged name of these settings. May repeat.")
     parser.add_argument("--plugin", help="A Python file or module that registers attentions. May repeat.")
     parser.add_argument("--run_dir", type=str | None, help="Folder of the results, to continue in.")
+    parser.add_argument(
+        "--allow_changed_code", type=bool, default=False, help="Run stored weights under changed code."
+    )
     parser.add_class_arguments(Settings, instantiate=False)
     flags = [Assignment(key, value, FLAG) for key, value in split_flags(arguments, positional="models")]
     configs = [str(one.value) for one in flags if one.key == "config"]
@@ -30,7 +34,8 @@ def pathways_command(arguments: list[str]) -> None:
     _, given = load_plugins([*given, *(one for one in flags if one.key != "config")])
     values = parser.read(_with_lists(given, parser))
     run_dir = values.pop("run_dir")
-    folder, summary = run_pathways(Settings(**values), run_dir)
+    with allowing_changed_code(values.pop("allow_changed_code")):
+        folder, summary = run_pathways(Settings(**values), run_dir)
     if summary is None:
         return
     entries = tables.entries_of(summary["models"])
@@ -52,7 +57,7 @@ def _with_lists(given: list[Assignment], parser: Parser) -> list[Assignment]:
     for one in given:
         if one.value is None and one.origin != FLAG:
             continue
-        if one.value is None or not parser.types.get(one.key, set()) & LISTS:
+        if one.value is None or LISTS.isdisjoint(parser.types.get(one.key, ())):
             values[one.key, one.origin] = one.value
         elif isinstance(one.value, str) and one.key not in ("models", "data"):
             values[one.key, one.origin] += [part.strip() for part in one.value.strip("[]").split(",")]

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-UNCHECKED = "Warning: this rests on a plugin that --skip_check left unchecked."
+from datamodules.io.secrets import conceal
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -17,7 +17,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*(Text(readable(cell)) for cell in row))  # As Text, brackets are not read as markup.
+        table.add_row(
+            *(Text(conceal(readable(cell))) for cell in row)
+        )  # As Text, brackets are not read as markup.
     console = Console()
     if not console.is_terminal:
         console.width = 200
@@ -34,6 +36,11 @@ def print_files(folder: Path, names: Iterable[str]) -> None:
     for name in names:
         if (folder / name).exists():
             print(folder / name)
+
+
+def print_caveats(caveats: Mapping[str, str], of: str = "", file: TextIO | None = None) -> None:
+    for sentence in caveats.values():
+        print(f"Warning{of and f' for {of}'}: {sentence}", file=file)
 
 
 def readable(value: Any) -> str:

@@ -23,9 +23,6 @@ def keep_freed_memory() -> None:
             os.environ[variable] = str(size)  # For the processes that this one starts, such as a sweep's.
 
 
-tune_for_training = keep_freed_memory  # Its released name.
-
-
 def is_the_command() -> bool:
     """False in a program that calls `main`, whose own attentions another process would not know."""
     script = Path(sys.argv[0])

@@ -3,22 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cli.printing import UNCHECKED, print_files, print_table
+from cli.printing import print_caveats, print_files, print_table
 from datamodules.qa.scoring import METRICS
 from lightning_modules.experiment import Experiment, Outcome, evaluate
 
 # Counts of the summary and of its `data`, with what each means when it is not zero.
 NOTES = {
-    "check_skipped": UNCHECKED,
     "repeats": "{:,} rows repeated a question and its golds, and were dropped.",
     "left_out_for_shots": "{:,} questions are shots or share their subject, and were left out.",
     "left_out_by_limit": "This is a sample: --data.limit left out {:,} questions.",
-    "shortened": "{:,} prompts were shortened to fit the context.",
     "train_shortened": "{:,} training prompts were shortened to fit the context.",
     "train_skipped": "{:,} training questions were skipped: their answers do not fit the context.",
     "train_left_out": "{:,} training questions were left out for being related to scored ones.",
     "cut_off": "{:,} predictions ended at --model.max_new_tokens.",
-    "trained_on": "Warning: the model was fine-tuned on {:,} of these questions.",
 }
 # These are also counted in a fit, as `val_KEY` and as `SET/KEY`.
 EMPTY_NOTES = {
@@ -37,6 +34,7 @@ def predict_command(arguments: list[str]) -> None:
 
 def print_notes(summary: Mapping[str, Any]) -> None:
     counts = {**summary["data"], **summary}
+    print_caveats(summary["caveats"])
     for key, note in NOTES.items():
         if counts.get(key):
             print(note.format(counts[key]))
@@ -53,7 +51,6 @@ def _report(outcome: Outcome) -> None:
     print()
     if summary["scored"]:
         groups = {"{set} ({split})".format(**summary["data"]).removesuffix(" (all)"): summary}
-        groups |= {"not trained on": summary["not_trained_on"]} if "not_trained_on" in summary else {}
         for key in ("type", "relation", "popularity"):
             groups |= {f"{key}: {name}": scores for name, scores in summary.get(f"by_{key}", {}).items()}
         names = [f"{name} (unofficial)" if name in summary["unofficial"] else name for name in METRICS]
@@ -68,7 +65,11 @@ def _report(outcome: Outcome) -> None:
 def _row(name: str, scores: Mapping[str, Any]) -> list[Any]:
     def share(key: str) -> str:
         low, high = scores[f"{key}_ci95"]
-        return f"{scores[key]:.3f}" + ("" if low is None else f" ({low:.2f}-{high:.2f})")
+        return (
+            ""
+            if scores[key] is None
+            else f"{scores[key]:.3f}" + ("" if low is None else f" ({low:.2f}-{high:.2f})")
+        )
 
     perplexity = scores["answer_ppl"]
     return [name, scores["examples"], *map(share, METRICS), perplexity and f"{perplexity:,.1f}"]

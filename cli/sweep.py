@@ -3,23 +3,21 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from attention import ConfigError, require
+from attention import require
 from cli.parsing import CommandParser, slurm_of
 from cli.printing import print_files, print_table
 from cli.process import is_the_command
-from datamodules import DataError
+from datamodules.cluster import Slurm
 from datamodules.progress import say
 from lightning_modules.experiment.run_folder import RunFolder
-from studies.diversity import measure_models
-from studies.report import Report, compare_runs, write_report
-from studies.report.sections import DIVERSITY_FOLDER
-from studies.sweep import Plan, Slurm, execute, make_plan, read_sweep
-from studies.sweep.comparison import DEFAULT_RIVALS, comparison, sweep_file, write_sweep_file
+from studies.report.report import Report, compare_runs, write_report
+from studies.sweep.comparison import DEFAULT_RIVALS, comparison
+from studies.sweep.comparison_file import ComparisonFile
 from studies.sweep.cost import Cost, in_words, suitable_jobs
-from studies.sweep.file import sweep_of
-from studies.sweep.plan import PLAN_FILE
+from studies.sweep.execution import execute
+from studies.sweep.file import SweepFile, read_sweep, sweep_of
+from studies.sweep.plan import PLAN_FILE, Plan
+from studies.sweep.planning import make_plan
 
 PRINTED_TABLES = ("results", "problems", "recall", "scores", "compute", "cost")
 
@@ -35,7 +33,7 @@ def sweep_command(arguments: list[str]) -> int:
     slurm = slurm_of(options)
     sweep = read_sweep(options.config[0], flags, options.seeds, options.plugin)
     folder = RunFolder.at(options.run_dir, Path(options.config[0]).stem).path
-    return _carry_out(make_plan(sweep, None if options.dry_run else folder), folder, options, slurm)
+    return _carry_out(_plan(sweep, folder, options), folder, options, slurm)
 
 
 def compare_command(arguments: list[str]) -> int:
@@ -67,13 +65,14 @@ def compare_command(arguments: list[str]) -> int:
     )
     folder = RunFolder.at(options.run_dir, "compare")
     folder.require_unused_or("points")
-    path, text = sweep_file(content, folder.path)
-    sweep = read_sweep(str(path)) if text is None else sweep_of(content, "the comparison")
-    plan = make_plan(sweep, None if options.dry_run else folder.path)
-    if text is not None:  # Only now, so that a mistake leaves no folder behind.
-        with folder.lock():
-            write_sweep_file(path, text)
-    print(f"The sweep file is {path}.\n")
+    file = ComparisonFile(content, folder.path)
+    edited = file.edited()
+    plan = _plan(
+        sweep_of(edited or content, str(file.path) if edited else "the comparison"), folder.path, options
+    )
+    with folder.lock():  # Only now, so that a mistake leaves no folder behind.
+        file.write(keep_edits=edited is not None)
+    print(f"The sweep file is {file.path}.\n")
     if options.jobs is None and slurm is None and is_the_command():
         options.jobs = suitable_jobs(plan)
     return _carry_out(plan, folder.path, options, slurm)
@@ -115,6 +114,13 @@ def _parser(command: str, description: str) -> CommandParser:
     return parser
 
 
+def _plan(sweep: SweepFile, folder: Path, options: Any) -> Plan:
+    # A cluster's jobs get GPUs, whatever this machine has, and their precision follows from that.
+    return make_plan(
+        sweep, None if options.dry_run else folder, "gpu" if options.slurm == "slurm" else "auto"
+    )
+
+
 def _carry_out(plan: Plan, folder: Path, options: Any, slurm: Slurm | None) -> int:
     _print_plan(plan)
     _print_cost(plan, None if options.dry_run else folder, slurm is None, options.jobs or 1)
@@ -125,8 +131,6 @@ def _carry_out(plan: Plan, folder: Path, options: Any, slurm: Slurm | None) -> i
     except KeyboardInterrupt:
         say(f"The same command with --run_dir {folder} continues the sweep.")
         raise
-    if plan.diversity:
-        _measure_diversity(folder, any(point.check_skipped for point in plan.points))
     report = write_report(folder)
     _print_report(report, folder)
     return int(report.failed)
@@ -155,8 +159,7 @@ def _print_cost(plan: Plan, folder: Path | None, here: bool, jobs: int) -> None:
     cost, parts = Cost.of(plan, folder), []
     if trials := len({run for point in plan.points for run in point.trials.values()}):
         parts.append(f"{trials} to choose learning rates")
-    if plan.recall:
-        parts.append(f"{len(Cost.of(plan.recall, None).flops)} small ones for recall")
+    parts += [f"{len(Cost.of(part, None).flops)} small ones for {name}" for name, part in plan.parts.items()]
     among = f" Among them are {' and '.join(parts)}." if parts else ""
     more = f" Tuning may add up to {cost.extensions} runs." if cost.extensions else ""
     print(f"\n{len(cost.flops)} runs, {sum(cost.flops.values()):.1e} FLOPs in all.{among}{more}")
@@ -164,18 +167,6 @@ def _print_cost(plan: Plan, folder: Path | None, here: bool, jobs: int) -> None:
         how = f"{jobs} runs at a time, each with a log.txt" if jobs > 1 else "one run at a time"
         print(f"Judged by FLOPs, what is left takes roughly {in_words(left.seconds(jobs=jobs))} here, {how}.")
     print(flush=True)
-
-
-def _measure_diversity(folder: Path, skip_check: bool) -> None:
-    try:
-        measure_models(
-            [str(folder)],
-            folder / DIVERSITY_FOLDER,
-            device="cuda" if torch.cuda.is_available() else "cpu",
-            skip_check=skip_check,
-        )
-    except (ConfigError, DataError) as error:
-        say(f"The report goes without head diversity: {error}")
 
 
 def _print_report(report: Report, folder: Path, *also: str) -> None:

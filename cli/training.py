@@ -5,7 +5,6 @@ import textwrap
 from cli.parsing import CommandParser
 from cli.printing import print_files, print_values
 from cli.questions import print_notes
-from datamodules.corpus.datamodule import NOTABLE_OVERLAP
 from lightning_modules.experiment import Experiment, Outcome, evaluate, fit
 
 HEADLINES = (
@@ -77,8 +76,6 @@ def _report(outcome: Outcome) -> None:
     print()
     print_values(outcome.summary, [*HEADLINES, *(k for k in outcome.summary if k.endswith(QA_HEADLINES))])
     print_notes(outcome.summary)
-    if (overlap := outcome.summary["data"].get("validation_overlap", 0)) >= NOTABLE_OVERLAP:
-        print(f"Warning: {overlap:.0%} of the validation lines also occur in the training text.")
     print()
     for sample in outcome.summary.get("samples", [])[:1]:
         text = "".join(

@@ -10,7 +10,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Generic, Protocol, TypeVar, cast, runtime_checkable
 
 import torch
 from lightning.pytorch import Trainer
@@ -22,6 +22,9 @@ Item = TypeVar("Item")
 Collated = TypeVar("Collated", covariant=True)
 
 FEISTEL_ROUNDS = 8
+
+Leg = tuple[int, int]
+"""One run's part of the training order: its first draw, and its seed."""
 
 
 class Batchable(Protocol[Item, Collated]):
@@ -61,6 +64,27 @@ def sample_index(draw: int, size: int, seed: int | str) -> int:
     """The item at place `draw` of an endless run of epochs, each shuffled anew."""
     epoch, index = divmod(draw, size)
     return shuffled(index, size, f"{seed} {epoch}")
+
+
+def continued(draw: int, size: int, legs: Sequence[Leg]) -> tuple[int, int]:
+    """The place and the seed that give this draw, in an order that several runs have gone through in turn.
+
+    A run with another seed shuffles what is left of the epoch, so that no item comes again before its turn.
+    """
+    for (_, earlier_seed), (start, seed) in reversed(list(itertools.pairwise(legs))):
+        if start <= draw - draw % size:
+            return draw, seed
+        if seed != earlier_seed:
+            draw = start + shuffled(draw - start, size - start % size, f"{seed} from {start}")
+    return draw, legs[0][1]
+
+
+@runtime_checkable
+class Continuing(Protocol):
+    """A LightningModule that knows how far its weights have come through the data."""
+
+    def legs(self, seed: int) -> Sequence[Leg]:
+        """Those of the earlier runs on this data, and last that of the present run."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +132,8 @@ class BatchLayout:
 class TrainingLoader(Generic[Item, Collated]):
     """Endless micro-batches. Step s holds draws `s * batch_size` onwards, whatever the layout.
 
+    A model that was trained on this data before goes on after the draws that it has had.
+
     Attributes:
         draw: Gives the item for a draw and the seed. By default, each epoch is shuffled anew.
     """
@@ -130,8 +156,10 @@ class TrainingLoader(Generic[Item, Collated]):
         step = self.trainer.global_step if self.trainer else 0
         size = len(self.data)
         draw = self.draw or (lambda place, seed: sample_index(place, size, seed))
+        module = self.trainer.lightning_module if self.trainer else None
+        legs = module.legs(self.seed) if isinstance(module, Continuing) else [(0, self.seed)]
         batches = (
-            [draw(place, self.seed) for place in self.layout.places(turn)]
+            [draw(*continued(legs[-1][0] + place, size, legs)) for place in self.layout.places(turn)]
             for turn in itertools.count(step * self.layout.accumulation)
         )
         return _load(self.data, batches, self.workers)

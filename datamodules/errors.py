@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from datamodules.io.secrets import conceal
+
 
 class DataError(ValueError):
     """A mistake in the data or its settings. The message names the cause and the fix."""
@@ -10,7 +12,7 @@ class DataError(ValueError):
 
 def first_line(error: BaseException) -> str:
     """A library's explanation, short enough to quote in a `DataError`."""
-    lines = str(error).strip().splitlines()
+    lines = str(conceal(str(error))).strip().splitlines()
     return lines[0].split(". ")[0][:200].rstrip(".") if lines else type(error).__name__
 
 

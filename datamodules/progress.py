@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from datamodules.io.secrets import conceal
+
 QUIET_SECONDS = 2.0
 LONGEST_SILENCE_SECONDS = 60.0
 # Amounts in these units are shown as 1.5M or 20G.
@@ -15,6 +17,7 @@ LARGE_UNITS = ("B", "token")
 
 def say(message: str) -> None:
     """Print a line, above any bar that is showing."""
+    message = conceal(message)
     if sys.stderr.isatty():
         _Bar.write(message, file=sys.stderr)
     else:

@@ -1,9 +1,9 @@
 """Training and evaluation with Lightning, and the loader of trained models."""
 
-from lightning_modules.checkpoints.loading import load_model
 from lightning_modules.conversion import Conversion
 from lightning_modules.inference.completion import complete
 from lightning_modules.language_model import LanguageModel
+from lightning_modules.models import load_model
 from lightning_modules.optim.optimizer import OptimizerSettings
 from lightning_modules.optim.schedule import Schedule
 from lightning_modules.question_answering import QuestionAnswering

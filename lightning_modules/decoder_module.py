@@ -14,8 +14,10 @@ from attention import origin_of, require
 from attention.kernels.registry import require_kernel
 from attention.plugins.recipe import parameters_of
 from datamodules import Corpus, Tokenizer
-from datamodules.batching import global_seed
+from datamodules.batching import Leg, global_seed
 from datamodules.interface import TokenData, as_batch
+from datamodules.io.secrets import conceal
+from datamodules.roles import Input, Rounding
 from decoder import Architecture, Decoder, Description, LayerGroups, Shape, describe
 from decoder.kernels import Kernels, choose_kernels
 from lightning_modules.callbacks.matmul_library import MatmulLibrary
@@ -26,15 +28,20 @@ from lightning_modules.checkpoints.arguments import (
     as_group,
     stored_arguments,
 )
-from lightning_modules.checkpoints.format import FORMAT, KEY, Checkpoint, Provenance, seed_of, trained_on
-from lightning_modules.checkpoints.loading import DECODER, StoredModel, open_model
-from lightning_modules.checkpoints.settings import flatten, plain, refuse_conflicts, require_same_weights
+from lightning_modules.checkpoints.format import KEY, Checkpoint
+from lightning_modules.checkpoints.settings import refuse_conflicts, require_same_weights
 from lightning_modules.decoder_steps import DecoderSteps
 from lightning_modules.distillation import Distillation
 from lightning_modules.distributed.fsdp import FullySharded, load_weights
 from lightning_modules.internals import attached_trainer, restore_step
+from lightning_modules.migrations import FORMAT
+from lightning_modules.models import DECODER, StoredModel, open_model
 from lightning_modules.optim.optimizer import MuonAdamW, OptimizerSettings
 from lightning_modules.optim.schedule import Schedule
+from lightning_modules.records.caveats import Caveats, overlap
+from lightning_modules.records.history import History
+from lightning_modules.records.record import Record
+from lightning_modules.settings.plain import flatten, plain
 
 
 class DecoderModule(DecoderSteps):
@@ -66,8 +73,10 @@ class DecoderModule(DecoderSteps):
         context: The length of the sequences that it is run on.
         config: The settings of the run, which checkpoints carry.
         scores: The results of the latest evaluation.
+        record: That of the run, which checkpoints carry too.
         trained_on: The digests of the questions that the decoder has been fine-tuned on.
-        check_skipped: Its plugin went unchecked, in this run or in one that its weights come from.
+        history: The text that it has been trained on.
+        caveats: Those that come with its weights and its code.
     """
 
     architecture: Architecture
@@ -80,16 +89,16 @@ class DecoderModule(DecoderSteps):
         shape: Shape | Mapping[str, Any] = Shape(),
         layer_groups: LayerGroups | Mapping[str, Any] = LayerGroups(),
         window: int | list[int | None] | None = None,
-        pretrained: str | None = None,
+        pretrained: Input[str | None] = None,
         document_mask: bool | None = None,
-        kernel: str = "auto",
+        kernel: Rounding[str] = "auto",
         optimizer: OptimizerSettings | Mapping[str, Any] | str = OptimizerSettings(),
         schedule: Schedule | Mapping[str, Any] | str = Schedule(),
-        activation_checkpointing: bool = False,
-        compile: bool = False,
+        activation_checkpointing: Rounding[bool] = False,
+        compile: Rounding[bool] = False,
         seed: int | None = None,
         tokenizer: Tokenizer | str | None = None,
-        teacher: str | None = None,
+        teacher: Input[str | None] = None,
         trainable: Literal["all", "attention"] = "all",
     ) -> None:
         super().__init__(as_group(Schedule, schedule))
@@ -110,11 +119,13 @@ class DecoderModule(DecoderSteps):
         self.origin = origin_of(self.architecture.attention.name)
         self.pretrained = None
         self.context, self.trained_on = 1, frozenset[int]()
-        self.provenance = Provenance()
-        self.check_skipped = False
+        self.source_context, self.source_files = 0, dict[str, str]()
+        self.history, self.caveats, self._overlap = History(), Caveats(), 0.0
+        self.record: Record | None = None
         self.scores = {}
         self.config: dict[str, Any] = {}
         self._data: TokenData | None = None
+        self._has_leg = False
         self._tokenizer = Tokenizer.load(tokenizer) if isinstance(tokenizer, str) else tokenizer
         if stored:
             self._start_from(stored, str(pretrained))
@@ -151,8 +162,8 @@ class DecoderModule(DecoderSteps):
         """All but the network."""
         self._tokenizer = stored.tokenizer
         self.context, self.trained_on = stored.context, stored.trained_on
-        self.provenance = replace(stored.provenance, context=stored.max_context)
-        self.check_skipped = stored.check_skipped
+        self.source_context, self.source_files = stored.context, stored.source_files
+        self.history, self.caveats = stored.history, dict(stored.caveats)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -212,6 +223,11 @@ class DecoderModule(DecoderSteps):
         return self.data.tokenizer if self._tokenizer is None else self._tokenizer
 
     @property
+    def longest_context(self) -> int:
+        """Training on short sequences does not shorten the context that the weights came with."""
+        return max(self.context, self.source_context)
+
+    @property
     def _built(self) -> bool:
         return hasattr(self, "decoder")
 
@@ -227,11 +243,40 @@ class DecoderModule(DecoderSteps):
             self.bind(data)
             data.setup(stage)
         self._tokenizer = self.tokenizer
+        self.note_text(training=stage == "fit")
         self.choose_kernel(self.trainer.strategy.root_device, self.compute_dtype)
         if self.distillation and stage == "fit":
             self.distillation.check(self.tokenizer, self.context, skip=True)
             self.distillation.load(self.trainer.strategy.root_device, self.compute_dtype)
             self.trained_on |= self.distillation.stored.trained_on
+
+    def note_text(self, training: bool = False) -> None:
+        """Refuse validation text that the weights were trained on, and remember what they are to train on."""
+        corpus = self._data if isinstance(self._data, Corpus) else None
+        self._overlap = self.history.overlap_with(corpus) if corpus else 0.0
+        if corpus and training:
+            self.history = self.history.with_training_on(corpus)
+
+    def score_caveats(self) -> Caveats:
+        """With that of its validation text."""
+        return self.caveats | overlap(self._overlap)
+
+    def legs(self, seed: int) -> list[Leg]:
+        """`TrainingLoader` asks this, so that a run on the same text goes on where the last one stopped."""
+        if self._data is None:
+            return [(0, seed)]
+        self.history, self._has_leg = self.history.with_leg(self._data, seed, self.global_step > 0), True
+        return self.history.progress[-1].legs
+
+    def _history_by_now(self) -> History:
+        return (
+            self.history.after_draws(self.global_step * self.data.batch_size)
+            if self._has_leg
+            else self.history
+        )
+
+    def teardown(self, stage: str) -> None:
+        self.history, self._has_leg = self._history_by_now(), False
 
     def _is_bound_to(self, data: TokenData) -> bool:
         """Another model may have given the data its own tokenizer since."""
@@ -257,6 +302,7 @@ class DecoderModule(DecoderSteps):
 
     def _build(self) -> None:
         strategy = attached_trainer(self) and self.trainer.strategy
+        self.origin = origin_of(self.architecture.attention.name)  # Its plugin may have been loaded again.
         # On the CPU, so that the weights do not depend on the device's generator.
         with torch.device("cpu"):
             if isinstance(strategy, FullySharded):
@@ -295,6 +341,10 @@ class DecoderModule(DecoderSteps):
             self._describe(rows["inputs"].shape[1], self.architecture.vocab_size)
         super().on_train_batch_start(batch, batch_idx)
 
+    def base_weights(self) -> str | None:
+        """The digest of the model that it starts from."""
+        return self.pretrained.digest() if self.pretrained else None
+
     def teachers(self) -> list[str]:
         """The digests of the models that a result depends on, beside `pretrained`."""
         return [self.distillation.digest] if self.distillation else []
@@ -303,22 +353,26 @@ class DecoderModule(DecoderSteps):
         self.steps.require_finite(self.global_step, self.parameters())
         # A subclass's `save_hyperparameters()` may have put a class or a Tokenizer there.
         objects = {"attention": self.architecture.resolved().attention.to_dict(), "tokenizer": None}
-        checkpoint["hyper_parameters"] = plain({k: objects.get(k, v) for k, v in self.hparams.items()})
+        checkpoint["hyper_parameters"] = conceal(
+            plain({k: objects.get(k, v) for k, v in self.hparams.items()})
+        )
         checkpoint[KEY] = {
             "format": FORMAT,
             "architecture": self.architecture.resolved().to_dict(),
             "plugin": self.origin and self.origin.to_dict(),
             "tokenizer": self.tokenizer.to_dict(),
-            "context": self.context,
+            "context": self.longest_context,
             "document_mask": self.document_mask,
             "tokens": int(self.steps.tokens),
             "scores": self.scores,
             "data": self._data and self._data.fingerprint(),
             "trained_on": torch.tensor(sorted(self.trained_on), dtype=torch.long),
             "seed": self.decoder.seed,
-            "provenance": asdict(self.provenance),
+            "source_files": self.source_files,
+            "history": self._history_by_now().to_dict(),
             "config": self.config,
-            "check_skipped": self.check_skipped,
+            "record": self.record and asdict(self.record),
+            "caveats": self.caveats,
             "teachers": self.teachers(),
         }
 
@@ -339,14 +393,20 @@ class DecoderModule(DecoderSteps):
             _same(self.tokenizer, Tokenizer.from_dict(stored["tokenizer"])),
             f"The checkpoint was trained with another tokenizer. {remedy}",
         )
-        self.trained_on = trained_on(checkpoint)
-        if "provenance" in stored:
-            self.provenance = Provenance.of(checkpoint)
-        self.check_skipped |= stored.get("check_skipped", False)
-        self.decoder.reseed(seed_of(checkpoint))
+        self.trained_on, self.history = (
+            frozenset(stored["trained_on"].tolist()),
+            History.from_dict(stored["history"]),
+        )
+        self.source_context, self.source_files = (
+            stored["context"],
+            stored["source_files"] or self.source_files,
+        )
+        self.caveats |= stored["caveats"]
+        self.decoder.reseed(stored["seed"])
+        self.note_text(training=self.trainer.state.fn == TrainerFn.FITTING)
         if self.trainer.state.fn == TrainerFn.FITTING:
             require(
-                stored.get("teachers", []) == self.teachers(),
+                stored["teachers"] == self.teachers(),
                 "The checkpoint was trained with another teacher, or that one's weights have changed. "
                 "To go on with this one, start a new run from the checkpoint with `model.pretrained`.",
             )

@@ -13,9 +13,9 @@ from torch import Tensor
 from attention import require
 from datamodules.interface import as_batch
 from decoder import Decoder
-from lightning_modules.checkpoints.loading import StoredModel
 from lightning_modules.distillation import Distillation
 from lightning_modules.distributed.fsdp import gathered
+from lightning_modules.models import StoredModel
 from lightning_modules.optim.module import TokenWeightedModule
 
 

@@ -10,7 +10,8 @@ from datamodules import Tokenizer
 from decoder import Decoder
 from decoder.check.gate import BATCHES, PACKING
 from decoder.loss import SoftTargets
-from lightning_modules.checkpoints.loading import StoredModel, open_model
+from lightning_modules.models import StoredModel, open_model
+from lightning_modules.records.caveats import Caveats
 
 
 def frozen_dtype(device: torch.device, compute_dtype: torch.dtype) -> torch.dtype:
@@ -33,8 +34,8 @@ class Distillation:
     def digest(self) -> str:
         return self.stored.digest()
 
-    def check(self, tokenizer: Tokenizer, context: int, skip: bool) -> bool:
-        """Returns whether the teacher's plugin went unchecked."""
+    def check(self, tokenizer: Tokenizer, context: int, skip: bool) -> Caveats:
+        """Returns the caveats that the student takes over."""
         require(
             tokenizer.backend.get_vocab() == self.stored.tokenizer.backend.get_vocab(),
             f"The teacher {self.reference} has other tokens than the model, so their predictions cannot be "

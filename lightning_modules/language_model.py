@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attention import require
-from datamodules import QuestionSet
+from datamodules import Corpus, QuestionSet
 from datamodules.interface import TokenData
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.reporting.metrics import TextLikelihood
@@ -34,7 +34,8 @@ class LanguageModel(DecoderModule):
         if not self.likelihood.update_called:  # A subclass has a `validation_step` of its own.
             return
         scores = self.likelihood.compute()
-        if scores["bpb"].isinf():
-            del scores["bpb"]  # The batches do not say how many bytes they stand for.
+        # The batches do not say how many bytes they stand for, or the tokens stand for fewer.
+        if scores["bpb"].isinf() or (isinstance(self._data, Corpus) and self._data.is_lossy):
+            del scores["bpb"]
         self.report({f"val_{name}": value for name, value in scores.items()})
         self.likelihood.reset()

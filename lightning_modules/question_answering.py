@@ -5,20 +5,20 @@ from typing import Any, cast
 import torch
 
 from attention import require
+from datamodules import IGNORE
 from datamodules.interface import TokenData
 from datamodules.qa import QuestionSet
 from datamodules.qa.batches import QuestionBatch
 from datamodules.qa.scoring import METRICS
 from decoder import Decoder
-from lightning_modules.checkpoints.format import KEY, Checkpoint
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.distributed.fsdp import gathered
 from lightning_modules.inference.answering import Answer, ScoredAnswers, answer
+from lightning_modules.loggers import log_table
 from lightning_modules.reporting.metrics import TextLikelihood
-from lightning_modules.reporting.wandb_log import log_table
 
 HEADLINES = (*METRICS, "answer_ppl")
-EMPTY_COUNTS = ("empty", "unfinished_thoughts")
+COUNTS = ("trained_on", "empty", "unfinished_thoughts")
 
 
 class QuestionAnswering(DecoderModule):
@@ -47,8 +47,9 @@ class QuestionAnswering(DecoderModule):
             "QuestionAnswering needs questions. Add --config qa/popqa, qa/triviaqa, qa/hotpotqa, qa/nq or "
             "qa/questions.",
         )
-        trained = self.pretrained or (self if self._built else None)
-        cast(QuestionSet, data).fit_to(trained.context if trained else None, self.max_new_tokens)
+        cast(QuestionSet, data).fit_to(
+            self.longest_context if self.pretrained or self._built else None, self.max_new_tokens
+        )
         super().bind(data)
 
     def setup(self, stage: str) -> None:
@@ -70,7 +71,15 @@ class QuestionAnswering(DecoderModule):
         self._begin("validation")
 
     def validation_step(self, batch: QuestionBatch, batch_idx: int = 0) -> None:
-        self.likelihood.update(*self.summed_loss(batch), batch["bytes"].sum())
+        prompts = self.questions.prompts("validation")
+        seen = [
+            row
+            for row, n in enumerate(batch["indices"].tolist())
+            if prompts[n].example.digest in self.trained_on
+        ]
+        targets = batch["targets"].clone()
+        targets[seen] = IGNORE
+        self.likelihood.update(*self.summed_loss({**batch, "targets": targets}), batch["bytes"].sum())
         self._answer(batch)
 
     def on_validation_epoch_end(self) -> None:
@@ -78,7 +87,7 @@ class QuestionAnswering(DecoderModule):
         self.likelihood.reset()
         scores = {name: likelihood[name] for name in ("loss", "ppl", "tokens")} | self._headlines(summary)
         self.report({f"val_{name}": value for name, value in scores.items()})
-        self.scores |= {f"val_{name}": summary[name] for name in EMPTY_COUNTS}
+        self.scores |= {f"val_{name}": summary[name] for name in COUNTS}
 
     def on_test_epoch_start(self) -> None:
         self._begin(None)
@@ -98,11 +107,6 @@ class QuestionAnswering(DecoderModule):
 
     def on_predict_epoch_end(self) -> None:
         self._conclude()
-
-    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        super().on_save_checkpoint(checkpoint)
-        # Short questions do not shorten the context that the model has learned.
-        checkpoint[KEY]["context"] = max(self.context, self.pretrained.context if self.pretrained else 0)
 
     def _begin(self, split: str | None) -> None:
         self._pass = _Pass(gathered(self.decoder), split)

@@ -4,20 +4,24 @@ import os
 import warnings
 from typing import Any
 
+import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
+from lightning.pytorch import callbacks as stock
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import CheckpointIO
 
 from attention import ConfigError, require
+from datamodules.roles import Role
 from lightning_modules.callbacks.progress import ProgressLines
 from lightning_modules.checkpoints.format import AtomicCheckpointIO
 from lightning_modules.distributed.fsdp import FullySharded
-from lightning_modules.hardware.devices import best_device, fastest_precision
+from lightning_modules.hardware.devices import best_device, fastest_precision, gpu_has_bf16
+from lightning_modules.settings.plain import as_list
 
 DEFAULTS: dict[str, Any] = {
     "max_steps": 200,
@@ -29,6 +33,27 @@ DEFAULTS: dict[str, Any] = {
     # Parameters that FSDP gathers in inference mode could not be trained afterwards.
     "inference_mode": False,
 }
+# Lightning's arguments cannot be annotated, so their roles stand here.
+ROLES = dict.fromkeys(
+    (
+        *("accelerator", "strategy", "devices", "num_nodes", "accumulate_grad_batches", "max_time"),
+        *("deterministic", "benchmark", "detect_anomaly"),
+    ),
+    Role.ROUNDING,
+) | dict.fromkeys(
+    (
+        *("logger", "log_every_n_steps", "val_check_interval", "num_sanity_val_steps", "profiler"),
+        *("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "enable_autolog_hparams"),
+        *("barebones", "default_root_dir", "model_registry"),
+    ),
+    Role.SHOWN,
+)
+# The callbacks and plugins that only watch a run, or save it. Any other may say so by its `role`.
+WATCHERS = (
+    *(ProgressBar, Checkpoint, stock.ModelSummary, stock.Timer, stock.LearningRateMonitor),
+    *(stock.DeviceStatsMonitor, stock.ThroughputMonitor, ClusterEnvironment, CheckpointIO),
+)
+SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 # Lightning's others would run, but lose the results in spawned processes or misweigh the gradients.
 STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 EPOCH_SETTINGS = (
@@ -107,6 +132,14 @@ def make_trainer(
         raise ConfigError(f"The trainer's settings cannot work: {error}") from error
 
 
+def precision_of(given: Any, accelerator: Any) -> str:
+    """What a Trainer will take. For a GPU on another machine, that is bf16."""
+    if given:
+        return SHORT_PRECISIONS.get(str(given), str(given))
+    elsewhere = accelerator in ("cuda", "gpu") and not torch.cuda.is_available()
+    return "bf16-mixed" if elsewhere or (accelerator != "cpu" and gpu_has_bf16()) else "32-true"
+
+
 def _check(settings: dict[str, Any]) -> None:
     """Lightning takes these values, and then trains wrongly or not at all."""
     for name in EPOCH_SETTINGS:
@@ -135,8 +168,3 @@ def cluster_environment() -> list[Any]:
     return [
         LightningEnvironment() if os.environ["SLURM_NTASKS"] == "1" else SLURMEnvironment(auto_requeue=False)
     ]
-
-
-def as_list(value: Any) -> list[Any]:
-    """Lightning takes one object, a list or nothing for several settings."""
-    return list(value) if isinstance(value, list | tuple) else [value] if value else []

@@ -22,13 +22,9 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
-def table_files(names: Sequence[str]) -> list[str]:
-    return [f"{FOLDER}/{name}.{kind}" for name in names for kind in ("tex", "md")]
-
-
 def write_table(table: Table, folder: Path) -> None:
-    for name, text in zip(table_files([table.name]), (as_latex(table), as_markdown(table)), strict=True):
-        write_text(folder / name, text)
+    write_text(folder / FOLDER / f"{table.name}.tex", as_latex(table))
+    write_text(folder / FOLDER / f"{table.name}.md", as_markdown(table))
 
 
 def as_latex(table: Table) -> str:

@@ -20,7 +20,8 @@ import torch
 from cli.main import COMMANDS, main
 from lightning_modules import load_model
 from lightning_modules.optim.optimizer import DEFAULT_LR
-from studies.sweep import make_plan, read_sweep
+from studies.sweep.file import read_sweep
+from studies.sweep.planning import make_plan
 from tests.runs import metrics, stories, summary
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -4,14 +4,13 @@ from attention.kernels.interface import Backend, LogitChange, Parts, ScoreMod, T
 from attention.kernels.kernel import Kernel
 from attention.kernels.mask import Mask
 from attention.kernels.registry import BACKENDS, register_kernel
-from attention.kernels.selection import KernelChoice, KernelName, choose_kernel
+from attention.kernels.selection import KernelChoice, choose_kernel
 
 __all__ = [
     "BACKENDS",
     "Backend",
     "Kernel",
     "KernelChoice",
-    "KernelName",
     "LogitChange",
     "Mask",
     "Parts",

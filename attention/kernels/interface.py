@@ -80,10 +80,6 @@ class Backend:
         """Why this backend cannot run on the device. None if it can."""
         return None
 
-    def obstacle(self, device: torch.device) -> str | None:
-        """The released name of `unavailable_reason`."""
-        return self.unavailable_reason(device)
-
     def when_compiled(self) -> "Backend":
         """The backend that replaces this one under `torch.compile`, so that it can be tested too."""
         return self

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
@@ -12,9 +11,6 @@ from attention.kernels.kernel import PORTABLE
 from attention.kernels.registry import BACKENDS, require_kernel
 from attention.kernels.self_test import self_test
 from attention.kernels.xformers_library import missing_operator
-
-KernelName = Literal["auto", "xformers", "sdpa", "eager", "flex", "blocked", "fla", "chunked"]
-"""The built-in names."""
 
 # For each task, what `auto` tries first and what it falls back to.
 AUTO: dict[Task, tuple[str, str]] = {

@@ -14,9 +14,13 @@ from attention.base import Attention
 from attention.errors import ConfigError, PluginError, require
 from attention.kernels import BACKENDS
 from attention.plugins import registry
+from attention.plugins.code import reload_if_edited
 from attention.plugins.hybrid import hybrid_name, is_hybrid, names_in
 from attention.plugins.isolation import FILE_MODULE, Files, IsolatedPackage
 from attention.plugins.sources import files_beside, is_library
+
+# What each plugin file's module was made from. After an edit, it is run again.
+_files_run: dict[str, Files] = {}
 
 
 def load_plugin(reference: str | Path) -> list[str]:
@@ -65,29 +69,36 @@ def _run_file(path: Path) -> ModuleType:
     require(path.suffix == ".py", f"A plugin is a Python file, and {path} does not end in .py.")
     # The module gets a unique name, since the file may well be called attention.py.
     name = FILE_MODULE + hashlib.sha256(bytes(path)).hexdigest()[:12]
-    if name not in sys.modules:
-        specification = util.spec_from_file_location(name, path)
-        assert specification is not None
-        module = sys.modules[name] = util.module_from_spec(specification)
-        search_last(path.parent)
-        invalidate_caches()
-        try:
-            stem, files, importable = files_beside(path)
+    search_last(path.parent)
+    invalidate_caches()
+    try:
+        stem, files, importable = files_beside(path)
+        if name not in sys.modules or _files_run.get(name) != files:
+            _forget(name)
+            specification = util.spec_from_file_location(name, path)
+            assert specification is not None
+            module = sys.modules[name] = util.module_from_spec(specification)
+            _files_run[name] = files
             # Plain imports where they give the right files: a callback may share a module with the plugin.
             if importable:
                 # Compiled here, since cached bytecode misses an edit made within a second of the last one.
                 exec(compile(path.read_bytes(), path, "exec"), vars(module))
             else:
                 _run_isolated(name, files, [stem], path.parent)
-        except (Exception, SystemExit) as error:
-            for loaded in [one for one in sys.modules if one.startswith(name)]:
-                del sys.modules[loaded]
-            for entry in registry.registered():
-                if entry.variant.__module__.startswith(name):
-                    registry.unregister(entry.name)
-            raise PluginError(f"The plugin {path} failed to load.") from error
+    except (Exception, SystemExit) as error:
+        _forget(name)
+        raise PluginError(f"The plugin {path} failed to load.") from error
     main = sys.modules.get(f"{name}.{path.stem}")
     return main if main is not None and main.__file__ == str(path) else sys.modules[name]
+
+
+def _forget(name: str) -> None:
+    """A plugin file's modules and attentions."""
+    for loaded in [one for one in sys.modules if one.startswith(name)]:
+        del sys.modules[loaded]
+    for entry in registry.registered():
+        if entry.variant.__module__.startswith(name):
+            registry.unregister(entry.name)
 
 
 def _run_isolated(package: str, files: Files, modules: Sequence[str], folder: Path) -> ModuleType:
@@ -101,6 +112,7 @@ def _run_isolated(package: str, files: Files, modules: Sequence[str], folder: Pa
 def _import(name: str) -> ModuleType:
     search_last(Path.cwd())
     try:
+        reload_if_edited(name)
         return import_module(name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):

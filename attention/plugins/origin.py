@@ -10,6 +10,7 @@ from typing import Any
 
 from attention.errors import require
 from attention.plugins import registry
+from attention.plugins.code import is_as_in_its_files, loaded_digest
 from attention.plugins.hybrid import names_in
 from attention.plugins.isolation import FILE_MODULE, Files, package_holding
 from attention.plugins.sources import Sources, is_library, sources_of
@@ -34,10 +35,10 @@ class Origin:
     Attributes:
         source: The value for the setting `plugin`: an absolute path, or a class path.
         package: The installed package, if an entry point names the attention.
-        digest: A hash of the code in the user's own files, without comments and docstrings. None if the
-            class has no file.
+        digest: A hash of the code in the user's own files, without comments and docstrings. For a class
+            that no file describes, as in a notebook, a hash of its loaded code.
         files: A copy of those files, by relative path. The first is the one to name as `plugin`. Empty for
-            an installed library.
+            an installed library, and for such a class.
         others: The `source` of each further plugin in a hybrid.
     """
 
@@ -81,27 +82,21 @@ def origin_of(name: str) -> Origin | None:
     """Where the attention with this name came from, or all plugins of a hybrid. None if it is built in."""
     if not (plugins := plugins_in(name)):
         return None
-    (first, variant), sources, files = next(iter(plugins.items())), _sources(plugins), {}
+    (first, variant), sources, files = next(iter(plugins.items())), sources_of_all(plugins), {}
     source, *others = dict.fromkeys(map(_source, plugins.values()))
-    if sources.files and (others or source.endswith(".py") or not is_library(variant.__module__)):
+    in_files = all(map(is_as_in_its_files, plugins.values()))
+    digest = sources.digest if in_files else loaded_digest(*plugins.values())
+    if in_files and (others or source.endswith(".py") or not is_library(variant.__module__)):
         files = {sources.main: sources.files[sources.main]} | sources.files
         if not _loads_as_a_file(plugins, sources):
             files = {SINGLE_FILE: single_file(name)} | {p: t for p, t in files.items() if p != SINGLE_FILE}
-    return Origin(
-        source, None if others else registry.package_of(first), sources.digest, files, tuple(others)
-    )
-
-
-def digests_of(name: str) -> list[str]:
-    """The digest of a loaded attention's code, and then those that earlier releases gave the same code."""
-    sources = _sources(plugins_in(name))
-    return [] if sources.digest is None else [sources.digest, *sources.released_digests]
+    return Origin(source, None if others else registry.package_of(first), digest, files, tuple(others))
 
 
 def single_file(name: str) -> str:
     """The text of one file that registers this attention and needs none of the user's other files."""
     plugins = plugins_in(name)
-    sources = _sources(plugins)
+    sources = sources_of_all(plugins)
     if len(sources.files) == 1 and _loads_as_a_file(plugins, sources):
         return sources.files[sources.main]
     entries = []
@@ -120,7 +115,7 @@ def encode_source(text: str) -> bytes:
     return text.encode(tokenize.detect_encoding(io.BytesIO(text.encode(errors="replace")).readline)[0])
 
 
-def _sources(plugins: dict[str, type]) -> Sources:
+def sources_of_all(plugins: dict[str, type]) -> Sources:
     """The code of all these classes together. There is none if one of them has no file."""
     each = [sources_of(variant) for variant in plugins.values()]
     if len(each) == 1:

@@ -10,12 +10,16 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from importlib import util
 from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from pathlib import Path
+from types import FunctionType
 from weakref import WeakKeyDictionary
 
 from attention.plugins.isolation import FILE_MODULE, Files, file_of, imported_by_call, package_holding
 
-_ATTNLAB = ("attention", "cli", "datamodules", "decoder", "lightning_modules", "studies")
+ATTNLAB = ("attention", "cli", "datamodules", "decoder", "lightning_modules", "studies")
+# In the flags of a class that was made as Python ran.
+HEAP_TYPE = 1 << 9
 
 # From a module's name to its file's relative path and text. None if it is not one of the user's own.
 Reader = Callable[[str], tuple[str, str] | None]
@@ -42,15 +46,9 @@ class Sources:
     def digest(self) -> str | None:
         """Of the code alone. No file imports `modules`, so their names do not count either."""
         first = [file_of(module, self.files) or "" for module in self.modules]
-        others = {path: _code(text) for path, text in self.files.items() if path not in first}
-        code = json.dumps([[_code(self.files[path]) for path in first], others], sort_keys=True)
-        return _hash(code) if self.files else None
-
-    @property
-    def released_digests(self) -> list[str]:
-        """The first release hashed one file, with `pass` for each docstring. It may have had none then."""
-        text = self.files.get(self.main)
-        return [] if text is None else [_hash(_code(text, released=True)), _hash(_code(text))]
+        others = {path: code_of(text) for path, text in self.files.items() if path not in first}
+        code = json.dumps([[code_of(self.files[path]) for path in first], others], sort_keys=True)
+        return hash_of(code) if self.files else None
 
 
 _found: WeakKeyDictionary[type, Sources] = WeakKeyDictionary()
@@ -62,7 +60,7 @@ def sources_of(variant: type) -> Sources:
         files: Files = {}
         modules: list[str] = []
         for parent in variant.__mro__:
-            name, found = _module_files(parent.__module__, always=parent is variant)
+            name, found = module_files(parent.__module__, always=parent is variant)
             if parent is variant and not found:
                 break
             if not found.items() <= files.items():  # A parent need not be imported: `resolve` gives one too.
@@ -85,19 +83,47 @@ def files_beside(path: Path) -> tuple[str, Files, bool]:
 def is_library(name: str) -> bool:
     """Whether this module is part of attnlab, of Python or of an installed package."""
     top = name.partition(".")[0]
-    if top in _ATTNLAB or top in sys.stdlib_module_names:
+    if top in ATTNLAB or top in sys.stdlib_module_names:
         return True
     root = _root_of(top)
     return root is not None and not {"site-packages", "dist-packages"}.isdisjoint(root.parts)
 
 
-def _module_files(name: str, always: bool) -> tuple[str, Files]:
+def is_library_object(value: type | FunctionType) -> bool:
+    """The same of a class or a function. One that `exec` made may carry any module's name."""
+    if isinstance(value, FunctionType):
+        name = value.__globals__.get("__name__", "")
+        return getattr(sys.modules.get(name), "__dict__", None) is value.__globals__ and _is_installed(name)
+    is_compiled = not value.__flags__ & HEAP_TYPE
+    named_freely = value.__module__ == "builtins" and not is_reachable(value)
+    return is_compiled or (_is_installed(value.__module__) and not named_freely)
+
+
+def is_reachable(kind: type) -> bool:
+    """Whether its module has it under its name."""
+    with suppress(AttributeError, KeyError):
+        return attrgetter(kind.__qualname__)(sys.modules[kind.__module__]) is kind
+    return False
+
+
+def read_source(path: Path) -> str | None:
+    with suppress(OSError, SyntaxError, ValueError):
+        return util.decode_source(path.read_bytes())
+    return None
+
+
+def _is_installed(module: str) -> bool:
+    """`python -m pytest` and the like put an installed file under the name of a notebook's module."""
+    return module != "__main__" and is_library(module)
+
+
+def module_files(name: str, always: bool) -> tuple[str, Files]:
     """The name that imports a loaded module, and its files. `always` takes an installed package's too."""
     if (package := package_holding(name)) is not None:
         name = name.removeprefix(f"{package.name}.")
         return name, _closure(name, package.read)
     file = getattr(sys.modules.get(name), "__file__", None)
-    if not file or name.partition(".")[0] in _ATTNLAB:
+    if not file or name.partition(".")[0] in ATTNLAB:
         return name, {}
     if name.startswith((FILE_MODULE, "__main__", "__mp_main__", "transformers_modules.")):
         text, name = _text(Path(file), name), _module_name(Path(file))
@@ -169,9 +195,7 @@ def _root_of(top: str) -> Path | None:
 
 def _text(path: Path, module: str | None) -> str | None:
     """A file's text. A module that is already imported keeps the text that was first seen for it."""
-    try:
-        text = util.decode_source(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):
+    if (text := read_source(path)) is None:
         return None
     spec: ModuleSpec | None = getattr(sys.modules.get(module or ""), "__spec__", None)
     # On the spec, which `importlib.reload` replaces.
@@ -186,14 +210,11 @@ def _parse(text: str) -> ast.Module:
 
 
 @lru_cache(maxsize=256)
-def _code(text: str, released: bool = False) -> str:
+def code_of(text: str) -> str:
     """The text without comments, docstrings and layout."""
     tree = _parse(text)
     for node in ast.walk(tree):
-        if released:
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
-                node.body[0] = ast.Pass()
-        elif isinstance(body := getattr(node, "body", None), list):
+        if isinstance(body := getattr(node, "body", None), list):
             body[:] = [one for one in body if not _does_nothing(one)] or [ast.Pass()]
     return ast.unparse(tree)
 
@@ -202,5 +223,5 @@ def _does_nothing(node: ast.stmt) -> bool:
     return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
-def _hash(code: str) -> str:
+def hash_of(code: str) -> str:
     return hashlib.sha256(code.encode()).hexdigest()[:16]

@@ -11,5 +11,6 @@ recall:
     data: {pairs: [8, 32, 128], vocab_size: 512, batch_size: 256}
     model.shape: {width: 128, heads: 8}
     trainer.max_steps: 4000
+  seeds: [0, 1, 2]
   tune: {factors: [0.5, 1, 2], extend: 1}
-bench: {contexts: [1024, 4096, 16384], decode_batch: 16}
+bench: {contexts: [1024, 4096, 16384], decode_batch: 16, repeats: 5}

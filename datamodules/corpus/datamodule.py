@@ -10,17 +10,28 @@ from datamodules.batching import BatchLayout, EvaluationLoader, TrainingLoader, 
 from datamodules.cache import cache_at, digest
 from datamodules.corpus.binary import TokenImport, token_files
 from datamodules.corpus.documents import DocumentUnit
+from datamodules.corpus.held_out import LOSSY_SHARE, Documents
 from datamodules.corpus.mixture import MixedRows, shares_of
 from datamodules.corpus.packing import Batch, PackedRows, Row
 from datamodules.corpus.prepared import Prepared
 from datamodules.corpus.preparing import Preparation
-from datamodules.corpus.sources import Files, HubDataset, Reading, RemoteFiles, Source, standard_library
+from datamodules.corpus.sources import (
+    Files,
+    HubDataset,
+    Reading,
+    RemoteFiles,
+    Source,
+    content_of,
+    standard_library,
+)
 from datamodules.corpus.tuning import TuningRows
 from datamodules.corpus.workers import Workers
 from datamodules.errors import DataError, check_settings
 from datamodules.io.files import find_files
 from datamodules.io.remote import find_remote, is_address
+from datamodules.io.secrets import conceal
 from datamodules.progress import say
+from datamodules.roles import Input, Rounding, Shown
 from datamodules.tokenizer.streaming import Integers
 from datamodules.tokenizer.tokenizer import Tokenizer, check_trainable, size_of
 
@@ -63,6 +74,8 @@ class Corpus(LightningDataModule):
             learning rate. They are about as many as the validation text has, and at most a tenth.
         weights: Each source's share of the training sequences, such as [3, 1]. By default, the sources are
             one text, so each counts by its size.
+        scored_bytes: Validate on only the start of the validation text. Unlike `validation_bytes`, this
+            leaves what is held out as it is.
 
     Attributes:
         workers: Who helps to fill the cache, such as `Processes(8)`. The tokens do not depend on it.
@@ -70,11 +83,11 @@ class Corpus(LightningDataModule):
 
     def __init__(
         self,
-        source: str | list[str] | None = None,
-        validation: str | list[str] | None = None,
+        source: Input[str | list[str] | None] = None,
+        validation: Input[str | list[str] | None] = None,
         context: int = 128,
         batch_size: int = 16,
-        tokenizer: str | None = None,
+        tokenizer: Input[str | None] = None,
         vocab_size: int | None = None,
         column: str = "text",
         encoding: str | None = None,
@@ -82,15 +95,16 @@ class Corpus(LightningDataModule):
         subset: str | None = None,
         split: str = "train",
         validation_split: str | None = None,
-        revision: str | None = None,
+        revision: Input[str | None] = None,
         token_limit: int | None = None,
         holdout: float = 0.05,
-        validation_bytes: int | None = None,
+        validation_bytes: Input[int | None] = None,
         seed: int | None = None,
-        num_workers: int = 0,
-        cache_dir: str | None = None,
+        num_workers: Rounding[int] = 0,
+        cache_dir: Shown[str | None] = None,
         tuning_split: bool = False,
         weights: list[float] | None = None,
+        scored_bytes: Input[int | None] = None,
     ) -> None:
         super().__init__()
         self.source, self.validation = _names(source, "source"), _names(validation, "validation")
@@ -102,12 +116,13 @@ class Corpus(LightningDataModule):
         self.token_limit, self.holdout, self.validation_bytes = token_limit, holdout, validation_bytes
         self.seed, self.num_workers, self.cache_dir = seed, num_workers, cache_dir
         self.tuning_split, self.weights, self.workers = tuning_split, weights, Workers()
+        self.scored_bytes = scored_bytes
         self._given_tokenizer: Tokenizer | None = None
         self._prepared: Prepared | None = None
         self._check_settings()
 
     def _check_settings(self) -> None:
-        counts = ("context", "batch_size", "vocab_size", "token_limit", "validation_bytes")
+        counts = ("context", "batch_size", "vocab_size", "token_limit", "validation_bytes", "scored_bytes")
         check_settings(self, positive=counts, not_negative="num_workers", encoding=self.reading.encoding)
         if self.reading.rule not in get_args(DocumentUnit):
             raise DataError(f"`data.documents` must be one of {', '.join(get_args(DocumentUnit))}.")
@@ -153,19 +168,20 @@ class Corpus(LightningDataModule):
         training = stage == "fit" or self.tuning_split
         if self._prepared is None or (training and not self._prepared.train):
             self._prepared = self._preparation(training).prepare()
+            self._scored = self._first_part(self._prepared)
             self._report_overlap(self._prepared)
         if training:
             self._training_rows()
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._ready.tokenizer
+        return self.prepared.tokenizer
 
     def summary(self) -> dict[str, int | float | str]:
         """Counts for each side that `setup` opened. Tokens are targets: the text's, and an EOT a document."""
-        prepared = self._ready
+        prepared, scored = self.prepared, self.scored
         summary: dict[str, int | float | str] = {}
-        for side, streams in (("train", prepared.train), ("validation", [prepared.validation])):
+        for side, streams in (("train", prepared.train), ("validation", [scored.validation])):
             for count in ("tokens", "documents", "bytes") if streams else ():
                 summary[f"{side}_{count}"] = sum(getattr(stream.header, count) for stream in streams)
         for number, stream in enumerate(prepared.train if len(prepared.train) > 1 else ()):
@@ -175,21 +191,30 @@ class Corpus(LightningDataModule):
             summary |= {"train_digest": train_digest[:10]} | {
                 k: v for k, v in overlap.items() if v is not None
             }
-        text = digest([self.fingerprint(), self.context]) if self.tuning_split else prepared.validation_digest
+        summary |= {"lost_share": scored.lost_share} if self.is_lossy else {}
+        text = digest([self.fingerprint(), self.context]) if self.tuning_split else scored.validation_digest
         return summary | {"validation_digest": text, "cache": str(prepared.folder)}
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the tokens stand for less than the validation text, so that bits per byte would flatter."""
+        return self.scored.lost_share > LOSSY_SHARE
 
     def fingerprint(self) -> str:
         """Identifies the training and validation tokens by content, wherever they came from."""
-        stored = self.released_fingerprint()
-        return digest([stored, self._prefix]) if self._prefix else stored
+        return digest([self.streams_digest(), self._prefix]) if self._prefix else self.streams_digest()
 
-    def released_fingerprint(self) -> str:
-        """As version 0.1 gave it, which opened documents with EOT whatever the model's prefix."""
-        sides = [self._train_digest(), self._ready.validation.header.digest]
+    def streams_digest(self) -> str:
+        """Of the tokens as the cache holds them, without the model's prefix."""
+        sides = [self._train_digest(), self.prepared.validation.header.digest]
         return digest(sides + ["tuning"] * self.tuning_split)
 
+    def source_digest(self) -> str:
+        """Of the source's bytes, whatever is held out of them. It needs no `setup`."""
+        return digest([content_of(source, cache_at(self.cache_dir)) for source in self._sources()])
+
     def _train_digest(self) -> str | None:
-        digests = [stream.header.digest for stream in self._ready.train]
+        digests = [stream.header.digest for stream in self.prepared.train]
         return (
             digest([digests, list(map(str, self._shares))]) if len(digests) > 1 else next(iter(digests), None)
         )
@@ -201,18 +226,43 @@ class Corpus(LightningDataModule):
         return TrainingLoader(rows, layout, seed, self.trainer, self.num_workers, draw)
 
     def val_dataloader(self) -> EvaluationLoader[Row, Batch]:
-        rows = self._training_rows(set_aside=True) if self.tuning_split else self._validation_rows()
+        rows = self._training_rows(set_aside=True) if self.tuning_split else self._rows_of(self.scored)
         return EvaluationLoader(rows, BatchLayout.of(self.trainer, self.batch_size), self.num_workers)
 
     def validation_documents(self) -> list[Integers]:
         """The ids of each document, without the tokens that open and end it."""
-        return self._ready.validation.mapped_documents()
+        return self.scored.validation.mapped_documents()
 
     @property
-    def _ready(self) -> Prepared:
+    def prepared(self) -> Prepared:
+        """The cache entry, with all of the held-out text."""
         if self._prepared is None:
             raise RuntimeError("Call setup() first.")
         return self._prepared
+
+    @property
+    def scored(self) -> Prepared:
+        """The entry whose validation text is scored."""
+        return self.prepared if self.scored_bytes is None else self._scored
+
+    def _first_part(self, whole: Prepared) -> Prepared:
+        if self.scored_bytes is None or self.scored_bytes >= whole.validation.header.bytes:
+            return whole
+        return self._validation_entry(whole, whole.tokenizer, self.scored_bytes)
+
+    def validation_with(self, tokenizer: Tokenizer) -> "Corpus":
+        """The text that is scored, set up with another model's tokenizer."""
+        if tokenizer.to_dict() == self.tokenizer.to_dict():
+            return self
+        other = Corpus(context=self.context, cache_dir=self.cache_dir)
+        other._prepared = self._validation_entry(self.scored, tokenizer, None)
+        return other
+
+    def _validation_entry(self, entry: Prepared, tokenizer: Tokenizer, most: int | None) -> Prepared:
+        text = [Documents("held-out text", entry.validation_texts())]
+        return Preparation(
+            cache_at(self.cache_dir), [], text, self.holdout, most, [], tokenizer, len(tokenizer)
+        ).prepare()
 
     @property
     def _prefix(self) -> tuple[int, ...]:
@@ -220,15 +270,15 @@ class Corpus(LightningDataModule):
         tokenizer = self.tokenizer
         return () if tokenizer.prefix_ids == (tokenizer.eos_id,) else tokenizer.prefix_ids
 
-    def _validation_rows(self) -> PackedRows:
-        return PackedRows(self._ready.validation, self.context, keep_partial_row=True, prefix=self._prefix)
+    def _rows_of(self, entry: Prepared) -> PackedRows:
+        return PackedRows(entry.validation, self.context, keep_partial_row=True, prefix=self._prefix)
 
     @property
     def _shares(self) -> list[Fraction]:
         return shares_of(self.weights or [1])
 
     def _training_rows(self, set_aside: bool = False) -> PackedRows | TuningRows | MixedRows:
-        if not (streams := self._ready.train):
+        if not (streams := self.prepared.train):
             raise RuntimeError("Call setup('fit') first.")
         sources: list[PackedRows | TuningRows] = []
         for number, (stream, share) in enumerate(zip(streams, self._shares, strict=True)):
@@ -239,7 +289,7 @@ class Corpus(LightningDataModule):
                     f"of {self.context:,}. Give `data.source` more text, or lower `data.context`."
                 )
             rows = PackedRows(stream, self.context, keep_partial_row=False, prefix=self._prefix)
-            wanted = math.ceil(share * len(self._validation_rows()))
+            wanted = math.ceil(share * len(self._rows_of(self.prepared)))
             sources.append(TuningRows.of(rows, wanted, set_aside) if self.tuning_split else rows)
         return MixedRows(sources, self._shares) if len(sources) > 1 else sources[0]
 
@@ -253,7 +303,7 @@ class Corpus(LightningDataModule):
         validation = self._validation_sources()
         sources: list[Source] = []
         if training or not validation or tokenizer is None:
-            sources = self._find(self.source, "source", self.split) or [standard_library(self.reading.rule)]
+            sources = self._sources()
             self._check_hub_settings([*sources, *validation])
         cache = cache_at(self.cache_dir)
         limit = self.token_limit
@@ -267,6 +317,9 @@ class Corpus(LightningDataModule):
                 "nanoGPT and llm.c is usually openai-community/gpt2."
             )
         return TokenImport(*text, tokenizer)
+
+    def _sources(self) -> list[Source]:
+        return self._find(self.source, "source", self.split) or [standard_library(self.reading.rule)]
 
     def _validation_sources(self) -> list[Source]:
         if self.validation or self.validation_split is None:
@@ -314,4 +367,4 @@ def _names(value: str | list[str] | None, setting: str) -> list[str]:
     names = [value] if isinstance(value, str) else list(value)
     if not names or not all(name.strip() for name in names):
         raise DataError(f"`data.{setting}` is empty. Name a file, folder, glob or hub id, or leave it out.")
-    return names
+    return list(conceal(names))

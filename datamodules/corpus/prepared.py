@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from datamodules.cache import ABOUT, DiskCache
+from datamodules.corpus.documents import Piece
+from datamodules.corpus.held_out import first_documents
 from datamodules.corpus.token_files import TokenStream, damaged_part, part_paths, read_header
 from datamodules.tokenizer.tokenizer import Tokenizer
+
+DOCUMENTS = "documents.json"
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,23 @@ class Prepared:
     validation: TokenStream
     validation_digest: str
     """Identifies the validation text, whatever the tokenizer."""
+    lost_share: float = 0.0
+    """Of the validation text's characters, that its tokens do not give back."""
     removed_bytes: int | None = 0
     """Source text kept out of training: the held-out part, and copies of validation text."""
     validation_overlap: float | None = 0.0
     """The share of the validation lines that training still holds. None if they were not compared."""
+
+    @property
+    def has_text(self) -> bool:
+        """Whether the validation text is stored beside its tokens."""
+        return (self.folder / DOCUMENTS).exists()
+
+    def validation_texts(self) -> list[str]:
+        """The first documents. Tokens that came without their text are decoded."""
+        if self.has_text:
+            return list(json.loads((self.folder / DOCUMENTS).read_bytes()))
+        return first_documents(Piece(self.tokenizer.decode(ids), True) for ids in self.validation.documents())
 
 
 def training_stems(folder: Path, count: int) -> list[Path]:
@@ -50,7 +67,7 @@ def token_entry(
     return cache.entry("tokens", key, build, required, find_damage)
 
 
-def open_entry(folder: Path, streams: int, tokenizer: Tokenizer, text: str) -> Prepared:
+def open_entry(folder: Path, streams: int, tokenizer: Tokenizer, text: str, lost: float = 0.0) -> Prepared:
     train = list(map(TokenStream, training_stems(folder, streams)))
     overlap = json.loads((folder / "overlap.json").read_bytes())
-    return Prepared(folder, tokenizer, train, TokenStream(folder / "validation"), text, **overlap)
+    return Prepared(folder, tokenizer, train, TokenStream(folder / "validation"), text, lost, **overlap)

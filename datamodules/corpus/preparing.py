@@ -8,11 +8,13 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from datamodules.cache import ABOUT, FORMAT, DiskCache, digest
 from datamodules.corpus.documents import Piece, recut
+from datamodules.corpus.held_out import KEPT_BYTES, first_documents, lost_share, text_digest
 from datamodules.corpus.overlap import Overlap
-from datamodules.corpus.prepared import Prepared, open_entry, token_entry, training_stems
+from datamodules.corpus.prepared import DOCUMENTS, Prepared, open_entry, token_entry, training_stems
 from datamodules.corpus.shards import Shard, Tokenizing, encoder_of, load_segment
 from datamodules.corpus.sources import HubDataset, Part, Source
 from datamodules.corpus.splitting import CorpusSplit
@@ -60,11 +62,12 @@ class Preparation:
             shards, self._work = self._work[0], None  # This closes its lock's file, which NFS would keep.
             shutil.rmtree(shards, ignore_errors=True)
             encoder_of.cache_clear()
-        if (folder / "text.json").exists():
-            text = json.loads((folder / "text.json").read_bytes())["validation"]
-        else:
-            text = self.cache.remembered("texts", key, lambda: self._recover_digest(folder, tokenizer))
-        return open_entry(folder, len(self.limits), tokenizer, text)
+        text = json.loads((folder / "text.json").read_bytes()) if (folder / "text.json").exists() else {}
+        if "lost" not in text:
+            text = (
+                self.cache.remembered("text facts", key, lambda: self._text_facts(folder, tokenizer)) | text
+            )
+        return open_entry(folder, len(self.limits), tokenizer, text["validation"], text["lost"])
 
     def _key(self, tokenizer: Tokenizer | None) -> list[object]:
         """By the tokenizer itself, so a checkpoint's copy of a trained one finds the same tokens."""
@@ -125,19 +128,19 @@ class Preparation:
         key = [self._text_key, self.vocab_size]
         return Tokenizer.load(self.cache.entry("tokenizers", key, train, ["tokenizer.json"]))
 
-    def _recover_digest(self, folder: Path, tokenizer: Tokenizer) -> str:
-        """Version 0.1 stored no digest of the text. Where reading it again would be slow, it is decoded."""
-        sources = [] if self.validation else self.sources
+    def _text_facts(self, folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+        """For an entry that lacks them. Where reading its text again would be slow, that is decoded."""
+        sources, stream = [] if self.validation else self.sources, TokenStream(folder / "validation")
         streamed = any(source.streamed for source in (*sources, *self.validation))
         if streamed or sum(source.survey_bytes() for source in sources) > LARGEST_REREAD_BYTES:
-            texts: Iterator[str] = map(tokenizer.decode, TokenStream(folder / "validation").documents())
-        else:
-            split = CorpusSplit(sources, self.validation, self.holdout, self.validation_bytes, 0)
-            texts = (piece.text for piece in split.validation())
-        content = hashlib.sha256()
-        for text in texts:
-            content.update(text.encode())
-        return content.hexdigest()
+            texts = list(map(tokenizer.decode, stream.documents()))
+            kept = sum(len(text.encode()) for text in texts) / stream.header.bytes
+            return {"validation": text_digest(texts), "lost": abs(1 - kept)}
+        split = CorpusSplit(sources, self.validation, self.holdout, self.validation_bytes, 0)
+        return {
+            "validation": text_digest(piece.text for piece in split.validation()),
+            "lost": lost_share(first_documents(split.validation()), tokenizer, stream.mapped_documents()),
+        }
 
     def _write(self, folder: Path, tokenizer: Tokenizer) -> None:
         state, overlap = json.dumps(tokenizer.to_dict()), Overlap(self._split.known)
@@ -162,7 +165,7 @@ class Preparation:
         (folder / "overlap.json").write_text(json.dumps(counts if self.sources else {}))
 
     def _write_validation(self, folder: Path, tokenizer: Tokenizer, encoder: Encoder) -> None:
-        content = hashlib.sha256()
+        content, first = hashlib.sha256(), list[Piece]()
 
         def text() -> Iterator[Piece]:
             with progress(
@@ -170,6 +173,7 @@ class Preparation:
             ) as bar:
                 for piece in self._split.validation():
                     content.update(data := piece.text.encode())
+                    first.extend([piece] if bar.n < KEPT_BYTES else [])
                     bar.update(len(data))
                     yield piece
 
@@ -177,7 +181,10 @@ class Preparation:
         segments = (Segment.of([piece], tokenizer.eos_id) for piece in pieces)
         if not write_tokens(folder / "validation", segments, tokenizer.eos_id, len(tokenizer)).bytes:
             raise DataError("The validation text is blank. Raise `data.validation_bytes`.")
-        (folder / "text.json").write_text(json.dumps({"validation": content.hexdigest()}))
+        texts = first_documents(first)
+        lost = lost_share(texts, tokenizer, TokenStream(folder / "validation").mapped_documents())
+        (folder / "text.json").write_text(json.dumps({"validation": content.hexdigest(), "lost": lost}))
+        (folder / DOCUMENTS).write_text(json.dumps(texts))
 
     def _tokenize(
         self, numbers: list[int], tokenizer: str, limit: int | None

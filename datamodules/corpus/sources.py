@@ -9,8 +9,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-from datamodules.cache import DiskCache
+from datamodules.cache import DiskCache, digest
 from datamodules.corpus.documents import DocumentUnit, Piece, from_blocks, from_lines, from_rows
+from datamodules.corpus.held_out import Documents
 from datamodules.errors import DataError
 from datamodules.io.compression import format_suffix
 from datamodules.io.delimited import find_dialect
@@ -218,8 +219,17 @@ class HubFiles:
                     yield Record(f"{place}, row {number}", row)
 
 
-Source = Files | RemoteFiles | HubDataset
-Part = Files | RemoteFiles | HubFiles
+Source = Files | RemoteFiles | HubDataset | Documents
+Part = Files | RemoteFiles | HubFiles | Documents
+
+
+def content_of(source: Source, cache: DiskCache) -> str:
+    """Of the source's bytes, wherever they lie and however they are read. A hub's goes by its name."""
+    if isinstance(source, Files):
+        return cache.content_digest(source.paths)
+    if isinstance(source, RemoteFiles):
+        return digest([file.sha256 or file.version for file in source.files])
+    return source.name
 
 
 def standard_library(rule: DocumentUnit) -> Files:

@@ -138,7 +138,7 @@ class TokenStream:
         self._use = Use(stem.with_suffix(".json"))
         self.header = read_header(stem)
         self.ids = self._map("ids", self.header.dtype)
-        self._sizes = self._map("sizes", "u1")
+        self.sizes = self._map("sizes", "u1")
         self._starts = self._map("starts", "<i8")
         self._excess = self._map("excess", "<i8").reshape(-1, 2)
 
@@ -168,4 +168,4 @@ class TokenStream:
     def bytes(self, begin: int, end: int) -> int:
         """The bytes of text that the tokens in `[begin, end)` stand for."""
         low, high = (bisect.bisect_left(self._excess[:, 0], place) for place in (begin, end))
-        return int(self._sizes[begin:end].sum()) + int(self._excess[low:high, 1].sum())
+        return int(self.sizes[begin:end].sum()) + int(self._excess[low:high, 1].sum())

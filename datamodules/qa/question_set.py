@@ -16,6 +16,7 @@ from datamodules.qa.prompts import Prompt, Prompter, end_of_turn, parse_template
 from datamodules.qa.scoring import RULES, Rule
 from datamodules.qa.sources import find_questions
 from datamodules.qa.splits import Splits
+from datamodules.roles import Input
 from datamodules.tokenizer.tokenizer import Tokenizer
 
 DEFAULT_CONTEXT = 512
@@ -60,8 +61,8 @@ class QuestionSet(LightningDataModule):
 
     def __init__(
         self,
-        source: str | None = None,
-        train: str | None = None,
+        source: Input[str | None] = None,
+        train: Input[str | None] = None,
         split: str | None = None,
         subset: str | None = None,
         limit: int | None = None,
@@ -73,7 +74,7 @@ class QuestionSet(LightningDataModule):
         paragraphs: bool | None = None,
         context: int | None = None,
         batch_size: int = 32,
-        tokenizer: str | None = None,
+        tokenizer: Input[str | None] = None,
         encoding: str | None = None,
         answer_column: str | None = None,
         thinking: bool | None = None,

@@ -20,6 +20,7 @@ from datamodules.batching import BatchLayout, EvaluationLoader, TrainingLoader, 
 from datamodules.cache import digest
 from datamodules.corpus.packing import IGNORE, Batch
 from datamodules.errors import DataError
+from datamodules.hashing import mix
 from datamodules.tokenizer.streaming import Integers
 from datamodules.tokenizer.tokenizer import Tokenizer
 
@@ -163,13 +164,5 @@ class Sequences:
 
     def _draw(self, numbers: Sequence[int], purpose: int, choices: int) -> Integers:
         """For each sequence, `pairs` different integers below `choices`, in random order."""
-        seeds = _mix(np.array(numbers, np.uint64)[:, None] * np.uint64(4) + np.uint64(purpose))
-        return _mix(seeds + np.arange(choices, dtype=np.uint64)).argsort(axis=1)[:, : self.pairs]
-
-
-def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's hash. Unlike NumPy's generators it takes a whole batch, and is the same in any version."""
-    x = (x + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    return np.asarray(x ^ (x >> np.uint64(31)))
+        seeds = mix(np.array(numbers, np.uint64)[:, None] * np.uint64(4) + np.uint64(purpose))
+        return mix(seeds + np.arange(choices, dtype=np.uint64)).argsort(axis=1)[:, : self.pairs]

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from datamodules.cache import file_digest
+from datamodules.cache import digest, file_digest
 from datamodules.corpus.documents import END_OF_TEXT
 from datamodules.errors import DataError, first_line
 from datamodules.io.hub import tokenizer_folder
@@ -151,6 +151,10 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return self._size
+
+    def digest(self) -> str:
+        """Of its tokens. How it cuts a text shows in that text's own digest."""
+        return digest([self.backend.get_vocab(), self.eos_id, self.prefix_ids])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, which a checkpoint can hold and load with `weights_only=True`."""

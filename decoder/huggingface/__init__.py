@@ -6,7 +6,7 @@ from decoder.huggingface.native import native_form
 from decoder.huggingface.repository import Repository, is_hub_id
 from decoder.huggingface.weights import open_weights, write_weights
 
-FORMAT = 1
+FORMAT = 2
 """The version of the `attnlab` entry in an export's config.json."""
 
 __all__ = [

@@ -10,7 +10,7 @@ from datamodules.qa import named_sets
 from datamodules.qa.batches import PromptRows
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.inference.answering import ScoredAnswers, answer
-from lightning_modules.question_answering import EMPTY_COUNTS, HEADLINES
+from lightning_modules.question_answering import COUNTS, HEADLINES
 
 
 class QuestionScores(Callback):
@@ -43,7 +43,7 @@ class QuestionScores(Callback):
         module = cast(DecoderModule, pl_module)
         for questions in self.sets.values():
             questions.use_tokenizer(module.data.tokenizer)
-            questions.fit_to(module.data.context, self.max_new_tokens)
+            questions.fit_to(module.longest_context, self.max_new_tokens)
             questions.prompts()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -58,6 +58,6 @@ class QuestionScores(Callback):
                 summary = ScoredAnswers.of_all_ranks(
                     prompts, found, questions.rule, module.trained_on
                 ).summary()
-                keys = (*HEADLINES, "trained_on", *EMPTY_COUNTS)
+                keys = (*HEADLINES, *COUNTS)
                 module.scores |= {f"{name}/{key}": summary[key] for key in keys}
                 module.scores[f"{name}/shortened"] = sum(prompt.shortened for prompt in prompts)

@@ -9,7 +9,7 @@ from datamodules.progress import say
 from decoder.generation.decoding import Sampling
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.inference.completion import complete
-from lightning_modules.reporting.wandb_log import log_table
+from lightning_modules.loggers import log_table
 
 TABLE = "samples"
 SAMPLING = Sampling(temperature=0.8, top_k=50)

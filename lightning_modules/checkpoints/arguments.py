@@ -8,8 +8,7 @@ from attention import Attention, Recipe, require
 from attention.plugins.loading import name_for
 from attention.plugins.recipe import entries_of
 from decoder import Architecture, LayerGroups, Shape
-from lightning_modules.checkpoints.format import KEY
-from lightning_modules.checkpoints.loading import StoredModel
+from lightning_modules.models import StoredModel
 from lightning_modules.optim.optimizer import OptimizerSettings
 from lightning_modules.optim.schedule import Schedule
 
@@ -71,9 +70,7 @@ def _changed(base: Any, given: Any) -> Any:
 
 def stored_arguments(model: StoredModel) -> dict[str, Any]:
     """The arguments that give a stored model again, its optimizer and schedule too."""
-    # Released checkpoints have no hyperparameters, but those of a run have its config.
-    arguments = dict(model.checkpoint.get(KEY, {}).get("config", {}).get("model", {}))
-    arguments |= model.checkpoint.get("hyper_parameters", {})
+    arguments = dict(model.checkpoint.get("hyper_parameters", {}))
     arguments |= model.architecture.to_dict() | {"document_mask": model.document_mask}
     del arguments["vocab_size"]
     return arguments | {

@@ -1,14 +1,10 @@
 """The checkpoint file: Lightning's, with one more entry that makes it self-contained.
 
-`checkpoint["attnlab"]` holds plain data only: `format`, `architecture`, `plugin`, `tokenizer`, `context`,
-`document_mask`, `tokens` (targets trained on), `scores` (of the latest validation), `data` (a fingerprint),
-`trained_on` (digests of the questions that it was fine-tuned on), `seed` (that the decoder was built with),
-`stopped_early`, and `config` (the settings of the run).
+`checkpoint["attnlab"]` holds plain data only. `DecoderModule.on_save_checkpoint` lists it.
 """
 
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from lightning.pytorch.plugins import CheckpointIO
@@ -18,30 +14,13 @@ from datamodules.io.atomic import replacing
 from lightning_modules.checkpoints.files import is_intact, writing_checkpoint
 from lightning_modules.checkpoints.sharded import INDEX, make_replaceable, read_sharded, remove_unlinked
 from lightning_modules.distributed.shards import full_tensor, map_tensors
+from lightning_modules.migrations.models import upgraded_checkpoint
 
 KEY = "attnlab"
-FORMAT = 1
 LAST = Path("checkpoints/last.ckpt")
 BEFORE_DECAY = Path("checkpoints/before_decay.ckpt")
 
 Checkpoint = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """What a pretrained model said about itself. Checkpoints hand it on as `provenance`, for the export.
-
-    Attributes:
-        context: The longest that the weights were made for, before this training.
-        files: The text of a Hugging Face model's settings and chat templates, by file name.
-    """
-
-    context: int = 0
-    files: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Self:
-        return cls(**checkpoint[KEY].get("provenance", {}))
 
 
 def find_checkpoint(reference: str | Path) -> Path:
@@ -49,7 +28,7 @@ def find_checkpoint(reference: str | Path) -> Path:
     path = Path(reference).expanduser()
     require(path.exists(), f"There is no checkpoint or run folder at {path}.")
     if path.is_dir() and not (path / INDEX).exists():
-        # The first release left only the second while a run was being extended.
+        # A sweep's run that extends a shorter one begins with only the second.
         found = [path / name for name in (LAST, BEFORE_DECAY) if (path / name).exists()]
         if found:
             return found[0]
@@ -79,23 +58,7 @@ def read_checkpoint(path: Path, mapped: bool = True) -> Checkpoint:
             f"{path} is truncated, damaged or not an attnlab checkpoint. Restore it from a copy."
         ) from error
     require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not an attnlab checkpoint.")
-    found = checkpoint[KEY]["format"]
-    require(
-        found <= FORMAT,
-        f"{path} has the newer checkpoint format {found}, and this attnlab reads up to {FORMAT}. "
-        "Upgrade attnlab.",
-    )
-    return dict(checkpoint)
-
-
-def trained_on(checkpoint: Checkpoint) -> frozenset[int]:
-    return frozenset(checkpoint[KEY].get("trained_on", torch.empty(0)).tolist())
-
-
-def seed_of(checkpoint: Checkpoint) -> int:
-    """The seed that its decoder was built with. A release that did not store it loaded models with 0."""
-    arguments = checkpoint.get("hyper_parameters", {})
-    return int(checkpoint[KEY].get("seed", 0 if arguments.get("pretrained") else arguments.get("seed") or 0))
+    return upgraded_checkpoint(dict(checkpoint), path)
 
 
 class AtomicCheckpointIO(CheckpointIO):

@@ -1,20 +1,24 @@
 """The copy of a plugin that a run keeps. It is written and pointed to, and runs only if the user names it."""
 
-import re
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from attention import ConfigError, Origin, origin_of, require
 from attention.plugins.hybrid import names_in
-from attention.plugins.origin import MAX_COPY_BYTES, SINGLE_FILE, digests_of
+from attention.plugins.origin import MAX_COPY_BYTES, SINGLE_FILE
 from attention.plugins.registry import is_known
 from datamodules.cache import default_folder, digest
 from datamodules.io.atomic import replacing
+from lightning_modules.records import caveats
+from lightning_modules.records.caveats import Caveats
 
 FOLDER = "plugin"
+
+_allowed = ContextVar("changed code is allowed", default=False)
 
 
 def keep_copy(origin: Origin | None, run: Path) -> None:
@@ -41,40 +45,50 @@ def is_copy(plugin: str) -> bool:
     return folder.name == FOLDER and (folder.parent / "config.yaml").exists()
 
 
-def has_changed(name: str, stored: Mapping[str, Any] | None) -> bool:
-    """Whether the loaded attention's code differs from that of a stored `Origin`."""
-    if stored is None or not stored["digest"]:
-        return False
-    known = digests_of(name)
-    return origin_of(name) is None or bool(known and stored["digest"] not in known)
+@contextmanager
+def allowing_changed_code(allowed: bool = True) -> Iterator[None]:
+    """Within this, a model may be opened although its code has changed. Its numbers then carry a caveat."""
+    token = _allowed.set(allowed or _allowed.get())
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
 
 
-def require_plugin(
-    name: str, stored: Mapping[str, Any] | None, model: str | Path, unchanged: bool = False
-) -> None:
-    """Say how to supply a stored model's attention if it is missing. Nothing that the model names is run.
+def allow_changed_code() -> None:
+    """The same for the rest of a command."""
+    _allowed.set(True)
 
-    Code that has changed since the training gives a warning, or with `unchanged` an error.
-    """
-    known = all(map(is_known, names_in(name)))
+
+def changed_code(what: str, model: str | Path, remedy: str) -> Caveats:
+    """Refuses old weights under new code, unless the user has asked for that."""
+    require(
+        _allowed.get(),
+        f"The code of {what} has changed since {model} was trained. {remedy} To run the new code on the old "
+        "weights, pass `allow_changed_code`.",
+    )
+    return caveats.changed_code(what)
+
+
+def require_plugin(name: str, stored: Mapping[str, Any] | None, model: str | Path) -> Caveats:
+    """Say how to supply a stored model's attention if it is missing. Nothing that the model names is run."""
+    loaded = origin_of(name) if all(map(is_known, names_in(name))) else None
     if stored is None:
         require(
-            not known or origin_of(name) is None,
+            loaded is None,
             f"{model} uses the built-in attention {name!r}, whose name a plugin has taken. Rename that.",
         )
-        return
-    if not known or origin_of(name) is None:
+        return {}
+    if loaded is None:
         origin = Origin(**stored)
         remedy = origin.remedy
         if Path(origin.source) != Path(model).expanduser() / SINGLE_FILE:  # An export names its own copy.
             remedy = f"{remedy} {copy_hint(stored, model)}".strip()
         raise ConfigError(f"{model} uses the attention {name!r}, which is a plugin. {remedy}")
-    if has_changed(name, stored):
-        hint = copy_hint(stored, model) or "It keeps no copy of that code, so restore the plugin."
-        message = f"The code of the attention {name!r} has changed since {model} was trained. {hint}"
-        if unchanged:
-            raise ConfigError(message)
-        warnings.warn(re.sub("`(plugin=.*)`", r"--\1", message), stacklevel=2)
+    if stored["digest"] in (None, loaded.digest):
+        return {}
+    hint = copy_hint(stored, model) or "It keeps no copy of that code, so restore the plugin."
+    return changed_code(f"the attention {name!r}", model, hint)
 
 
 def copy_hint(stored: Mapping[str, Any], model: str | Path) -> str:

@@ -16,14 +16,15 @@ from attention.plugins.recipe import entries_of
 from datamodules import Corpus
 from datamodules.cache import digest
 from datamodules.interface import TokenData
+from datamodules.roles import Input
 from decoder import describe
 from decoder.conversion.target import KEEP, converted_layers, target_attention
 from lightning_modules.checkpoints.arguments import architecture_of
 from lightning_modules.checkpoints.format import KEY, Checkpoint
-from lightning_modules.checkpoints.loading import StoredModel, open_model
 from lightning_modules.checkpoints.settings import require_same_weights
 from lightning_modules.conversion.stages import Stages
 from lightning_modules.language_model import LanguageModel
+from lightning_modules.models import StoredModel, open_model
 
 
 class Conversion(LanguageModel):
@@ -41,7 +42,7 @@ class Conversion(LanguageModel):
 
     def __init__(
         self,
-        source: str | None = None,
+        source: Input[str | None] = None,
         match_steps: int = 100,
         match_lr: float = 0.02,
         calibration_tokens: int = 32_768,
@@ -79,6 +80,9 @@ class Conversion(LanguageModel):
     def _source_digest(self) -> list[str]:
         return [self._source.digest()] if self._source else []
 
+    def base_weights(self) -> str | None:
+        return next(iter(self._source_digest), None) or super().base_weights()
+
     def teachers(self) -> list[str]:
         return [*self._source_digest, *super().teachers()]
 
@@ -113,7 +117,7 @@ class Conversion(LanguageModel):
             found = stages.run()
         else:
             code = self.origin and self.origin.digest
-            text = [self.data.fingerprint(), self.context, self.data.seed]
+            text = [self.data.fingerprint(), self.context, self.data.seed, self.data.scored_bytes]
             key = digest([self._source_digest, self.architecture.to_dict(), code, text, settings, str(dtype)])
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):

@@ -24,9 +24,9 @@ from decoder.conversion.target import converted_layers
 from decoder.description import skeleton
 from decoder.kernels import choose_kernels
 from lightning_modules.checkpoints.files import is_intact
-from lightning_modules.checkpoints.loading import StoredModel
 from lightning_modules.distillation import frozen_dtype
 from lightning_modules.hardware.matmul import matmul_library, using_library
+from lightning_modules.models import StoredModel
 
 # The tokens of a matching step, and of a batch in validation.
 MATCH_TOKENS, VALIDATION_TOKENS = 512, 2048

@@ -12,13 +12,18 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from attention import ConfigError, require
 from datamodules.interface import TokenData
 from lightning_modules.checkpoints.arguments import GROUPS, as_group
+from lightning_modules.checkpoints.plugin_copy import allowing_changed_code
+from lightning_modules.checkpoints.settings import Conflict
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.optim.optimizer import apply_settings
 from lightning_modules.question_answering import QuestionAnswering
 from lightning_modules.settings.assignments import assignments_of, read_assignments
-from lightning_modules.settings.config import Config, nest
+from lightning_modules.settings.config import Config
 from lightning_modules.settings.config_files import dump_yaml
+from lightning_modules.settings.plain import nest
 from lightning_modules.settings.resolve import resolve_settings
+from lightning_modules.settings.values import typed
+from lightning_modules.trainer import precision_of
 
 
 class Experiment:
@@ -30,9 +35,10 @@ class Experiment:
         overrides: Settings that come after the flags, nested or dotted, or a list of such layers.
 
     Attributes:
-        config: The resolved settings.
+        config: The typed settings.
         settings: A copy of them as nested plain data, as in `config.yaml`.
         trainer_settings: The Trainer's arguments, with its callbacks and loggers built.
+        precision: The one that the Trainer will take.
         checked: What `check_plugin` found at each precision, which a sweep passes on to its runs.
     """
 
@@ -45,38 +51,46 @@ class Experiment:
         given = read_assignments(arguments, command)
         for layer in [overrides] if isinstance(overrides, Mapping) else overrides:
             given += assignments_of(layer, "the settings", command)
-        resolved = resolve_settings([one for one in given if one.key != "print_config"], command)
-        self.command, self.config, self.settings = command, resolved.config, resolved.config.nested()
-        self.attention: str = self.config["model.attention.name"]
-        self.checked: dict[str, str] = {}
-        for one in given:
-            if one.key == "print_config":
-                _print_config(self.config, one.value or "")
+        self.command, self.checked = command, dict[str, str]()
+        allowed = [typed(one, [bool]) for one in given if one.key == "allow_changed_code"]
+        with allowing_changed_code(any(allowed[-1:])):
+            self.config = resolve_settings([one for one in given if one.key != "print_config"], command)
+            self.run, self.settings = self.config.run, self.config.nested()
+            for one in given:
+                if one.key == "print_config":
+                    _print_config(self.config, one.value or "")
+            try:
+                self._build()
+            except Conflict as conflict:
+                raise Conflict(*conflict.parts, self.config.origins) from None
+
+    def _build(self) -> None:
+        config = self.config
         require(
-            command not in ("test", "predict") or issubclass(resolved.model, QuestionAnswering),
-            f"`{command}` runs on questions: add --config qa/popqa, qa/triviaqa, qa/hotpotqa, qa/nq or "
+            self.command not in ("test", "predict") or issubclass(config.model_class, QuestionAnswering),
+            f"`{self.command}` runs on questions: add --config qa/popqa, qa/triviaqa, qa/hotpotqa, qa/nq or "
             "qa/questions. `validate` scores text.",
         )
-
-        if self.config["seed_everything"] is not False:
-            seed_everything(self.config["seed_everything"], workers=True, verbose=False)
-        values = {key: self.config[key] for key in self.config.explicit if not key.endswith(".class_path")}
-        built = nest(resolved.parser.build(values))
+        if self.run.seed_everything is not False:
+            seed_everything(self.run.seed_everything, workers=True, verbose=False)
+        built = config.arguments()
+        self.attention: str = config["model.attention.name"]
+        self.precision = precision_of(config["trainer.precision"], config["trainer.accelerator"])
         self.trainer_settings: dict[str, Any] = built["trainer"]
-        self.datamodule: Any = resolved.data(**built.get("data", {}))
+        self.datamodule: Any = config.data_class(**built.get("data", {}))
         _require_token_data(self.datamodule)
         groups = {
             name: as_group(kind, built["model"][name])
             for name, kind in GROUPS.items()
             if name in built["model"]
         }
-        self.model = resolved.model(
-            **built["model"] | groups | {"attention": self.settings["model"]["attention"]}
-        )
-        self.model.config = self.config.nested()
+        self.model = config.model_class(**built["model"] | groups)
+        self.model.config = config.nested()
         self.model.bind(cast(TokenData, self.datamodule))
-        if self.config["optimizer"] or self.config["lr_scheduler"]:
-            own = partial(_optimizers, self.model, self.model.configure_optimizers, self.config)
+        if self.model.distillation and self.command == "fit":
+            self.model.caveats |= self.model.distillation.stored.caveats
+        if config["optimizer"] or config["lr_scheduler"]:
+            own = partial(_optimizers, self.model, self.model.configure_optimizers, config)
             self.model.configure_optimizers = own  # type: ignore[method-assign]
 
 
@@ -86,7 +100,7 @@ def _print_config(config: Config, options: str) -> None:
         key: value
         for key, value in config.explicit.items()
         if not ("skip_null" in options and value is None)
-        and not ("skip_default" in options and value == config.defaults.get(key))
+        and not ("skip_default" in options and value == config.parser.default_values.get(key))
     }
     print(dump_yaml(config.nested() if kept == config.explicit else nest(kept)), end="")
     sys.exit(0)

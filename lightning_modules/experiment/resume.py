@@ -2,17 +2,12 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_only
-
 from attention import ConfigError, require
-from datamodules import Corpus
 from datamodules.io.atomic import staged
-from datamodules.progress import say
-from decoder.construction import depends_on_constructor
 from lightning_modules.checkpoints.format import (
     BEFORE_DECAY,
     KEY,
@@ -20,25 +15,34 @@ from lightning_modules.checkpoints.format import (
     find_checkpoint,
     read_checkpoint,
 )
-from lightning_modules.checkpoints.plugin_copy import copy_hint, has_changed, require_plugin
-from lightning_modules.checkpoints.settings import refuse_conflicts
+from lightning_modules.checkpoints.plugin_copy import copy_hint, require_plugin
+from lightning_modules.checkpoints.settings import Conflict
 from lightning_modules.checkpoints.sharded import make_replaceable
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import state_of
-from lightning_modules.settings.config import completed
-
-# These change how the work is done or where its inputs lie, and not its result.
-FREE = (
-    "model.kernel",
-    "model.compile",
-    "model.activation_checkpointing",
-    "data.num_workers",
-    "data.cache_dir",
+from lightning_modules.migrations.experiments import has_other_first_weights, recognised
+from lightning_modules.records.record import (
+    BASE_WEIGHTS,
+    HELD_OUT,
+    PLUGIN,
+    PRECISION,
+    STEPS,
+    TEACHER,
+    TOKENIZER,
+    TOKENS,
+    TRAINING_TEXT,
+    Record,
 )
-PATHS = ("data.source", "data.validation", "data.train")
-FIXED_OF_TRAINER = ("max_steps", "precision", "gradient_clip_val", "gradient_clip_algorithm")
+
 REMEDY = "Restore that, or start a new run in another `run_dir`."
+INPUTS_IN_WORDS = {
+    BASE_WEIGHTS: "The weights of the MODEL that it starts from are not those that {} started from.",
+    TEACHER: "{} was trained with another teacher, or that one's weights have changed.",
+} | dict.fromkeys(
+    (TOKENS, TRAINING_TEXT, HELD_OUT, TOKENIZER),
+    "The text of `data.source` or `data.validation`, its split or its tokenizer is not that of {}.",
+)
 
 
 @dataclass(frozen=True)
@@ -47,28 +51,33 @@ class Start:
 
     Attributes:
         checkpoint: None for a new run.
-        data: The fingerprint of the tokens that the checkpoint was trained on.
         finished: The folder already holds this run's result.
         stopped_early: `EarlyStopping` ended the run at this checkpoint.
-        check_skipped: Some of the steps so far were taken with `skip_check`.
         extended: The checkpoint is of a run with fewer steps.
     """
 
     checkpoint: Path | None = None
     step: int = 0
-    data: str | None = None
     finished: bool = False
     stopped_early: bool = False
-    check_skipped: bool = False
     extended: bool = False
 
 
-def find_start(experiment: Experiment, folder: RunFolder) -> Start:
-    settings, named = experiment.settings, experiment.settings["ckpt_path"]
-    own = next((path for path in (folder.checkpoint, folder.path / BEFORE_DECAY) if path.exists()), None)
+def keep_precision(experiment: Experiment, folder: RunFolder) -> None:
+    """A run that left its precision to the machine goes on with the one that it began in."""
+    earlier = folder.read_config() if folder.holds_training() else None
+    if not earlier or experiment.config[PRECISION] or earlier["trainer"]["precision"]:
+        return
+    if (record := folder.read_record()) and record.settings[PRECISION] in ("32-true", "bf16-mixed"):
+        experiment.precision = experiment.trainer_settings["precision"] = record.settings[PRECISION]
+
+
+def find_start(experiment: Experiment, folder: RunFolder, wanted: Record) -> Start:
+    """If `wanted` has no inputs yet, those are not compared."""
+    named, own = experiment.run.ckpt_path, _latest(folder)
     path = own or (named and find_checkpoint(named))
     if not path:
-        return _without_checkpoint(experiment, folder)
+        return _without_checkpoint(experiment, folder, wanted)
     checkpoint = read_checkpoint(path)
     stored = checkpoint[KEY]
     require(
@@ -80,47 +89,63 @@ def find_start(experiment: Experiment, folder: RunFolder) -> Start:
         "optimizer_states" in checkpoint,
         f"{path} holds weights only, so its run cannot continue. Start from them with `model.pretrained`.",
     )
-    _require_same_code(experiment, stored, path)
-    if stored["architecture"]["attention"]["name"] == experiment.attention:
-        require_plugin(
-            experiment.attention, stored["plugin"], path
-        )  # One name may be built in, or a plugin's.
-    _require_same_first_weights(experiment, stored, path)
-    given, earlier = _fixed(settings), _as_of_today(_fixed(stored["config"]), experiment)
-    steps = given["trainer.max_steps"]
-    extended = steps > earlier.get("trainer.max_steps", steps)
-    if extended:
-        del given["trainer.max_steps"]
-    refuse_conflicts(given, earlier, str(path), REMEDY, experiment.config.origins)
+    require(
+        not has_other_first_weights(stored, experiment.model),
+        f"{path} is from an earlier attnlab, which overwrote the first weights that the constructor of "
+        f"{experiment.attention} sets. Start a new run in another `run_dir`.",
+    )
+    same_name = stored["architecture"]["attention"]["name"] == experiment.attention
+    if same_name and not (stored["plugin"] and experiment.model.origin):
+        # One name may be built in for one side, and a plugin's for the other.
+        require_plugin(experiment.attention, stored["plugin"], path)
+    earlier = (own and folder.read_record()) or _record_in(stored, wanted)
+    extended = wanted.settings[STEPS] > earlier.settings[STEPS]
+    hint = copy_hint(stored["plugin"], path) if stored["plugin"] and earlier.code != wanted.code else ""
+    _require_same(experiment, wanted, earlier, path, [STEPS] * extended, hint)
     if extended:
         path, checkpoint = _before_decay(experiment, path, checkpoint)
     # An extension that is under way has put the shorter run's summary aside.
-    finished = bool(own) and not extended and state_of(folder).has_result
+    if finished := bool(own) and not extended and state_of(folder).has_result:
+        _require_answers(earlier, wanted, folder)
     stopped_early = not extended and stored.get("stopped_early", False)
-    return Start(
-        path,
-        checkpoint["global_step"],
-        stored["data"],
-        finished,
-        stopped_early,
-        stored.get("check_skipped", False),
-        extended,
-    )
+    return Start(path, checkpoint["global_step"], finished, stopped_early, extended)
 
 
-def require_same_data(experiment: Experiment, start: Start) -> None:
-    data = experiment.model.data
-    if start.data in (None, data.fingerprint()):
-        return
+def _record_in(stored: dict[str, Any], wanted: Record) -> Record:
+    """A Trainer of the user's own wrote no settings. Its module compares the network as it loads them."""
+    if stored["record"]:
+        return Record(**stored["record"])
+    code = {PLUGIN: stored["plugin"]["digest"]} if stored["plugin"] else {}
+    return replace(wanted, code=wanted.code | code, inputs=wanted.inputs | {TOKENS: stored["data"]})
+
+
+def _require_same(
+    experiment: Experiment, wanted: Record, earlier: Record, owner: Path, ignoring: list[str], hint: str = ""
+) -> None:
+    earlier = earlier.with_defaults(experiment.config.parser.default_values, wanted)
+    earlier = recognised(earlier if wanted.inputs else replace(earlier, inputs={}), wanted, experiment.model)
+    keys = earlier.differences(wanted, ignoring)
+    if settings := [key for key in keys if key in wanted.settings | earlier.settings]:
+        # The arguments of another attention only follow from its name.
+        named = [key for key in settings if key in wanted.settings and key in earlier.settings] or settings
+        values = {key: (wanted.settings.get(key), earlier.settings.get(key)) for key in named}
+        raise Conflict(values, str(owner), REMEDY, experiment.config.origins)
+    for key in keys:
+        code = f"code of the attention {experiment.attention}" if key == PLUGIN else key
+        changed = INPUTS_IN_WORDS.get(key, f"The {code} has changed since {{}} was written.")
+        raise ConfigError(f"{changed.replace('{}', str(owner))} {REMEDY} {hint * (key == PLUGIN)}".strip())
+
+
+def _require_answers(earlier: Record, wanted: Record, folder: RunFolder) -> None:
     require(
-        isinstance(data, Corpus) and start.data == data.released_fingerprint(),
-        f"The text of `data.source` or `data.validation` is not that of {start.checkpoint}. {REMEDY}",
+        not (names := earlier.unanswered(wanted)),
+        f"{folder.path} is finished, and was not scored on these questions of {', '.join(names)}. "
+        "`lightning validate` scores it on them, given the same `qa`.",
     )
-    rank_zero_only(say)(
-        f"Warning: an earlier attnlab wrote {start.checkpoint}, and opened documents with the end of text. "
-        "They now open with the model's own prefix, such as BOS, so the run's earlier losses are not "
-        "comparable. `validate` scores it again."
-    )
+
+
+def _latest(folder: RunFolder) -> Path | None:
+    return next((path for path in (folder.checkpoint, folder.path / BEFORE_DECAY) if path.exists()), None)
 
 
 def set_aside_shorter_run(folder: RunFolder, start: Start) -> None:
@@ -147,8 +172,8 @@ def branch_from(shorter: RunFolder, experiment: Experiment, folder: RunFolder) -
 
     The shorter run stays as it is.
     """
-    own = next((path for path in (shorter.checkpoint, shorter.path / BEFORE_DECAY) if path.exists()), None)
-    if own is None or folder.holds_training() or experiment.settings["lr_scheduler"]:
+    own = _latest(shorter)
+    if own is None or folder.holds_training() or experiment.config["lr_scheduler"]:
         return False
     try:
         source, _ = _before_decay(experiment, own, read_checkpoint(own))
@@ -184,60 +209,14 @@ def _before_decay(experiment: Experiment, path: Path, checkpoint: Checkpoint) ->
     return kept, read_checkpoint(kept)
 
 
-def _require_same_code(experiment: Experiment, stored: dict[str, Any], path: Path) -> None:
-    earlier = stored["plugin"]
-    if experiment.model.origin and has_changed(experiment.attention, earlier):
-        raise ConfigError(
-            f"The code of the attention {experiment.attention} has changed since {path} was written. "
-            f"{REMEDY} {copy_hint(earlier, path)}".strip()
-        )
-
-
-def _require_same_first_weights(experiment: Experiment, stored: dict[str, Any], path: Path) -> None:
-    """Only the release that overwrote a constructor's values wrote checkpoints without a `seed`."""
-    model = experiment.model
-    require(
-        "seed" in stored or model.pretrained or not depends_on_constructor(model.architecture),
-        f"{path} is from an earlier attnlab, which overwrote the first weights that the constructor of "
-        f"{experiment.attention} sets. Start a new run in another `run_dir`.",
-    )
-
-
-def _without_checkpoint(experiment: Experiment, folder: RunFolder) -> Start:
+def _without_checkpoint(experiment: Experiment, folder: RunFolder, wanted: Record) -> Start:
     folder.require_unused_or("steps")
     if not state_of(folder).has_result:
         return Start()
-    earlier = folder.read_config()
-    require(
-        earlier,
-        f"{folder.config} is missing or damaged, so the finished run there cannot be compared. {REMEDY}",
-    )
-    # With no fingerprint to go by, the paths must agree.
-    given, stored = (
-        _fixed(experiment.settings, FREE),
-        _as_of_today(_fixed(earlier or {}, FREE), experiment),
-    )
-    refuse_conflicts(given, stored, str(folder.config), REMEDY, experiment.config.origins)
-    if digest := folder.read_summary().get("plugin_digest"):
-        _require_same_code(experiment, {"plugin": {"source": "", "digest": digest}}, folder.summary)
+    if (earlier := folder.read_record()) is None:
+        raise ConfigError(
+            f"{folder.config} is missing or damaged, so the finished run there cannot be compared. {REMEDY}"
+        )
+    _require_same(experiment, wanted, earlier, folder.summary, [])
+    _require_answers(earlier, wanted, folder)
     return Start(finished=True)
-
-
-def _as_of_today(earlier: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
-    """A setting of the network that a run's release did not have yet had its default there."""
-    if earlier.get("model.attention.name") != experiment.attention:
-        return earlier
-    network = ("model.shape.", "model.attention.", "model.teacher", "model.trainable")
-    return {
-        key: value for key, value in experiment.config.defaults.items() if key.startswith(network)
-    } | earlier
-
-
-def _fixed(settings: dict[str, Any], free: tuple[str, ...] = FREE + PATHS) -> dict[str, Any]:
-    classes = {key: settings.get(key) for key in ("optimizer", "lr_scheduler")} if settings else {}
-    return classes | {
-        key: value
-        for key, value in completed(settings).items()
-        if key in ("seed_everything", *(f"trainer.{name}" for name in FIXED_OF_TRAINER))
-        or (key.startswith(("model.", "data.")) and key not in free)
-    }

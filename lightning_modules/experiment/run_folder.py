@@ -4,7 +4,6 @@ import json
 import math
 import platform
 import shlex
-import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,11 +20,22 @@ from filelock import FileLock, Timeout
 
 from attention import ConfigError, require
 from datamodules.io.atomic import write_text
+from datamodules.io.secrets import conceal
 from datamodules.progress import say
 from lightning_modules.checkpoints.format import BEFORE_DECAY, KEY, LAST, find_checkpoint, read_checkpoint
-from lightning_modules.settings.config_files import RUN_END, RUN_HEADER, RUN_NOTE, dump_yaml, is_cut_short
+from lightning_modules.migrations import FORMAT
+from lightning_modules.migrations.folders import recovered_record, upgraded_summary
+from lightning_modules.records.record import Record
+from lightning_modules.settings.config_files import (
+    RUN_END,
+    RUN_FORMAT,
+    RUN_HEADER,
+    RUN_NOTE,
+    as_of_today,
+    dump_yaml,
+    is_cut_short,
+)
 
-FORMAT = 1
 PACKAGES = ("attnlab", "torch", "lightning", "xformers", "tokenizers")
 
 
@@ -82,12 +92,12 @@ class RunFolder:
         return (
             self.checkpoint.exists()
             or (self.path / BEFORE_DECAY).exists()
-            or "steps" in self._summary_if_whole()
+            or "steps" in self.summary_if_whole()
         )
 
     def require_unused_or(self, key: str) -> None:
         """Refuse a folder that holds a run, or results without this key in their summary."""
-        summary = self._summary_if_whole()
+        summary = self.summary_if_whole()
         taken = key not in summary if summary else self.checkpoint.exists()
         require(not taken, f"{self.path} holds the results of another command. Choose another `run_dir`.")
 
@@ -96,27 +106,6 @@ class RunFolder:
         for path in filter(Path.is_file, map(self.path.joinpath, names)):
             free = (path.with_stem(f"{path.stem}.own{number or ''}") for number in count())
             say(f"Kept {path} as {path.rename(next(name for name in free if not name.exists()))}.")
-
-    @contextmanager
-    def keeping_earlier(self, names: Iterable[str]) -> Iterator[None]:
-        """Move `summary.json` and these files to `earlier-N/`, unless the new results turn out the same."""
-        folders = (RunFolder(self.path / f"earlier-{number}") for number in count(1))
-        earlier = next(folder for folder in folders if not folder.path.exists())
-        for path in filter(Path.is_file, map(self.path.joinpath, (self.summary.name, *names))):
-            earlier.path.mkdir(exist_ok=True)
-            path.rename(earlier.path / path.name)
-        try:
-            yield
-        finally:
-            before, now = (one._summary_if_whole() | {"command": None} for one in (earlier, self))
-            if (
-                before == now
-                and self.summary.exists()
-                and earlier.read_config() in (None, self.read_config())
-            ):
-                shutil.rmtree(earlier.path)
-            elif earlier.path.exists():
-                say(f"The earlier results are now in {earlier.path}.")
 
     def wrote_config(self) -> bool:
         """Whether `config.yaml` is a run's, whole or not, and not the user's own."""
@@ -129,9 +118,18 @@ class RunFolder:
         """The settings of the run here, from its checkpoint if `config.yaml` does not have them."""
         if (settings := self._config_if_whole()) or not self.checkpoint.exists():
             return settings
+        return dict(self._stored().get("config", {})) or None
+
+    def read_record(self) -> Record | None:
+        """That of the summary, or of the checkpoint of a run that is under way."""
+        if record := (summary := self.summary_if_whole()).get("record"):
+            return Record(**record)
+        return recovered_record(self.path, summary, self._stored(), self.read_config())
+
+    def _stored(self) -> dict[str, Any]:
         with suppress(ConfigError):  # Whoever needs the weights will name the damage.
-            return dict(read_checkpoint(find_checkpoint(self.path))[KEY]["config"]) or None
-        return None
+            return dict(read_checkpoint(find_checkpoint(self.path))[KEY])
+        return {}
 
     def _config_text(self) -> str:
         return self.config.read_text(encoding="utf-8-sig", errors="replace") if self.config.exists() else ""
@@ -140,29 +138,36 @@ class RunFolder:
         text = self._config_text()
         with suppress(yaml.YAMLError, TypeError, LookupError):
             settings = dict(yaml.safe_load(text)) if text.startswith(RUN_HEADER) else {}
-            # Released configs have no last line to go by, but end with the Trainer's settings.
+            # It may be cut before the line that asks for its last one.
             if "default_root_dir" in settings["trainer"] and not is_cut_short(text):
-                return settings
+                return as_of_today(settings, text, self.config)
         return None
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         if not self.wrote_config():
             self.rename_users_files([self.config.name])
-        write_text(self.config, RUN_HEADER + RUN_NOTE + dump_yaml(dict(settings)) + RUN_END)
+        write_text(
+            self.config,
+            RUN_HEADER + RUN_NOTE + RUN_FORMAT.format(FORMAT) + dump_yaml(dict(settings)) + RUN_END,
+        )
 
     def read_summary(self) -> dict[str, Any]:
+        summary = None
         with suppress(ValueError):
-            if isinstance(summary := json.loads(self.summary.read_bytes()), dict):
-                return summary
-        raise ConfigError(f"{self.summary} is damaged. The command that wrote it will write it again.")
+            summary = json.loads(self.summary.read_bytes())
+        require(
+            isinstance(summary, dict),
+            f"{self.summary} is damaged. The command that wrote it will write it again.",
+        )
+        return upgraded_summary(dict(summary or {}), self.summary, self.read_config)
 
-    def _summary_if_whole(self) -> dict[str, Any]:
+    def summary_if_whole(self) -> dict[str, Any]:
         with suppress(ConfigError, FileNotFoundError, NotADirectoryError):
             return self.read_summary()
         return {}
 
     def write_summary(self, results: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-        if not self._summary_if_whole():
+        if not self.summary_if_whole():
             self.rename_users_files([self.summary.name])  # A file that is no JSON may be the user's.
         summary = summarize(results, device)
         write_text(self.summary, json.dumps(summary, indent=2, allow_nan=False) + "\n")
@@ -177,10 +182,10 @@ def summarize(results: Mapping[str, Any], device: torch.device) -> dict[str, Any
             versions[package] = metadata.version(package)
     return {
         "format": FORMAT,
-        **_finite(results),
+        **conceal(_finite(results)),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "versions": versions,
-        "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),
+        "command": shlex.join([Path(sys.argv[0]).name, *conceal(sys.argv[1:])]),
     }
 
 

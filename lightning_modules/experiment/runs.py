@@ -10,6 +10,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from attention import Origin, require
+from datamodules import Corpus
+from datamodules.corpus.held_out import holds_documents, text_digest, write_documents
 from datamodules.progress import say
 from lightning_modules.callbacks.attention_statistics import AttentionStatistics
 from lightning_modules.callbacks.checkpoints import Checkpoints
@@ -23,7 +25,8 @@ from lightning_modules.conversion import figure as layer_errors
 from lightning_modules.errors import RunError
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.gate import check_plugin
-from lightning_modules.experiment.resume import Start, find_start, require_same_data, set_aside_shorter_run
+from lightning_modules.experiment.recording import record_of, record_without_inputs
+from lightning_modules.experiment.resume import Start, find_start, keep_precision, set_aside_shorter_run
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.stages import (
     Outcome,
@@ -37,6 +40,7 @@ from lightning_modules.experiment.stages import (
 from lightning_modules.experiment.state import DIVERGED, record_state, recording_state, state_after
 from lightning_modules.reporting.figures import draw_loss, figure_files, loss_is_drawn, skipping_figure
 from lightning_modules.reporting.metrics_file import read_metrics
+from lightning_modules.settings.run_text import KEPT_FILE
 from lightning_modules.trainer import ignore_needless_warnings, make_trainer
 
 FILES = ("metrics.csv", "loss.png", "loss.pdf", "loss.csv", "state.json")
@@ -46,39 +50,41 @@ STAGES = ".conversion"
 
 def fit(experiment: Experiment) -> Outcome:
     """Train, continuing from the run folder's checkpoint if it has one."""
-    model, settings = experiment.model, experiment.settings
-    folder = RunFolder.at(settings["run_dir"], experiment.attention)
+    model, run = experiment.model, experiment.run
+    folder = RunFolder.at(run.run_dir, experiment.attention)
     callbacks: list[Callback] = [log := TrainingLog(), matmul := MatmulLibrary(), AttentionStatistics()]
-    if settings["trainer"]["enable_checkpointing"] is not False:
+    if experiment.config["trainer.enable_checkpointing"] is not False:
         # First, so that the log's clock starts after a checkpoint is written.
-        callbacks.insert(0, Checkpoints(folder.path, settings["checkpoint_every"]))
-    samples = Samples(settings["sample_prompts"], settings["sample_tokens"])
-    if settings["sample_tokens"]:
+        callbacks.insert(0, Checkpoints(folder.path, run.checkpoint_every))
+    samples = Samples(run.sample_prompts, run.sample_tokens)
+    if run.sample_tokens:
         callbacks.append(samples)
+    keep_precision(experiment, folder)
     trainer = build_trainer(experiment, folder, callbacks)
     _require_steps(experiment)
-    find_start(experiment, folder)  # A conflict shows before the text is prepared.
+    # A conflict shows before the text is prepared.
+    find_start(experiment, folder, record_without_inputs(experiment))
     if fault := check_plugin(experiment, trainer.precision):
         samples.prompts = ()
         if trainer.is_global_zero:
             say(f"Warning: this run writes no samples, and `generate` will refuse it. {fault}")
     prepare(experiment, trainer, "fit")
+    model.record = record_of(experiment)
 
     with owning(folder, trainer):
-        start = find_start(experiment, folder)
-        require_same_data(experiment, start)
+        start = find_start(experiment, folder, model.record)
         if start.finished:
             return (
                 _already_finished(experiment, folder)
                 if trainer.is_global_zero
                 else Outcome(folder, None, True)
             )
-        model.check_skipped |= start.check_skipped
         if trainer.is_global_zero and not (folder.wrote_config() or folder.holds_training()):
             own = figure_files([layer_errors.NAME]) if isinstance(model, Conversion) else []
             folder.rename_users_files([*FILES, *own, *files_in_the_way(model.origin, folder.path)])
         if trainer.is_global_zero:
             keep_copy(model.origin, folder.path)
+            _keep_text(experiment, folder)
         if isinstance(model, Conversion):
             _convert(model, folder, start, trainer)
         # Once the ranks have met, since each looks at the folder before that.
@@ -99,6 +105,15 @@ def fit(experiment: Experiment) -> Outcome:
         return _conclude(
             experiment, folder, trainer, results | {"matmul": matmul.name, "samples": samples.latest}
         )
+
+
+def _keep_text(experiment: Experiment, folder: RunFolder) -> None:
+    """So that the run can be scored on its own held-out text, whatever becomes of the source."""
+    if isinstance(data := experiment.datamodule, Corpus) and not data.tuning_split:
+        texts = data.prepared.validation_texts()
+        if not holds_documents(folder.path / KEPT_FILE, text_digest(texts)):
+            folder.rename_users_files([KEPT_FILE])
+            write_documents(folder.path / KEPT_FILE, texts)
 
 
 def _convert(model: Conversion, folder: RunFolder, start: Start, trainer: Trainer) -> None:
@@ -140,6 +155,7 @@ def _already_finished(experiment: Experiment, folder: RunFolder) -> Outcome:
     if experiment.model.origin and folder.checkpoint.exists():
         stored = read_checkpoint(folder.checkpoint)[KEY]["plugin"]
         keep_copy(stored and Origin(**stored), folder.path)
+    _keep_text(experiment, folder)
     summary = folder.read_summary()
     _draw_layer_errors(experiment, folder, summary)
     if folder.metrics.exists() and summary["steps"]:

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from attention import require
+from datamodules import Corpus
 from datamodules.batching import BatchLayout
 from datamodules.io.atomic import write_text
 from datamodules.progress import say
@@ -19,9 +20,13 @@ from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.hardware.devices import device_count, hardware_name
 from lightning_modules.hardware.memory import require_memory
+from lightning_modules.loggers import WandbLog, default_project
+from lightning_modules.migrations.texts import whole_history
+from lightning_modules.records import caveats
 from lightning_modules.reporting.metrics_file import MetricsFile
-from lightning_modules.reporting.wandb_log import WandbLog, default_project
-from lightning_modules.trainer import as_list, make_trainer
+from lightning_modules.settings.plain import as_list
+from lightning_modules.settings.run_text import require_own_text
+from lightning_modules.trainer import make_trainer
 
 
 @dataclass(frozen=True)
@@ -46,27 +51,26 @@ def planned_layout(experiment: Experiment) -> BatchLayout:
 
 
 def _layout(experiment: Experiment, ranks: int) -> BatchLayout:
-    batch_size, settings = experiment.model.data.batch_size, experiment.settings
-    if settings["micro_batch_size"]:
-        return BatchLayout.with_micro_batch(batch_size, ranks, settings["micro_batch_size"])
-    return BatchLayout(batch_size, 0, ranks, settings["trainer"]["accumulate_grad_batches"])
+    batch_size = experiment.model.data.batch_size
+    if most := experiment.run.micro_batch_size:
+        return BatchLayout.with_micro_batch(batch_size, ranks, most)
+    return BatchLayout(batch_size, 0, ranks, experiment.config["trainer.accumulate_grad_batches"])
 
 
 def build_trainer(experiment: Experiment, folder: RunFolder, callbacks: list[Callback]) -> Trainer:
-    settings = dict(experiment.trainer_settings)
-    if experiment.settings["qa"]:
-        callbacks = [*callbacks, QuestionScores(experiment.settings["qa"], experiment.settings["qa_limit"])]
+    settings, run = dict(experiment.trainer_settings), experiment.run
+    if run.qa:
+        callbacks = [*callbacks, QuestionScores(run.qa, run.qa_limit)]
     settings["callbacks"] = [*as_list(settings["callbacks"]), *callbacks]
     settings["logger"] = [
         logger for logger in as_list(settings["logger"]) if isinstance(logger, Logger)
     ] or False
     settings["default_root_dir"] = settings["default_root_dir"] or folder.path
-    if experiment.settings["micro_batch_size"]:
+    if run.micro_batch_size:
         # Only a Trainer knows how many ranks `devices=auto` and the cluster come to.
         ranks = make_trainer(**settings).world_size
         settings["accumulate_grad_batches"] = _layout(experiment, ranks).accumulation
-    options = {name: experiment.settings[name] for name in ("sharded_checkpoints", "fsdp_reduce_once")}
-    return make_trainer(**options, **settings)
+    return make_trainer(run.sharded_checkpoints, run.fsdp_reduce_once, **settings)
 
 
 def prepare(experiment: Experiment, trainer: Trainer, stage: str) -> None:
@@ -75,7 +79,21 @@ def prepare(experiment: Experiment, trainer: Trainer, stage: str) -> None:
     require_memory(experiment.model.description.params_total, trainer, training=stage == "fit")
     if trainer.world_size == 1:
         experiment.model.choose_kernel(trainer.strategy.root_device, experiment.model.compute_dtype)
-    experiment.datamodule.setup(stage)
+    set_up_data(experiment, stage, trainer.is_global_zero)
+
+
+def set_up_data(experiment: Experiment, stage: str, aloud: bool = False) -> None:
+    """Refuses validation text that the model was trained on."""
+    data, model = experiment.datamodule, experiment.model
+    is_the_default = type(data) is Corpus and not data.source and (stage == "fit" or not data.validation)
+    if aloud and is_the_default and model.source_context:
+        say("The text is the source of Python's standard library. Name other text with --data.source.")
+    data.setup(stage)
+    if experiment.config.own_text and not data.tuning_split:
+        require_own_text(model.history, data)
+    if model.pretrained and stage != "fit" and not experiment.config.own_text:
+        model.history = whole_history(model.pretrained)
+    model.note_text()
 
 
 def owning(folder: RunFolder, trainer: Trainer) -> Any:
@@ -83,17 +101,20 @@ def owning(folder: RunFolder, trainer: Trainer) -> Any:
 
 
 @contextmanager
-def logging_to(experiment: Experiment, folder: RunFolder, trainer: Trainer, step: int) -> Iterator[None]:
-    settings = experiment.settings | {"run_dir": str(folder.path)}
-    loggers: list[Logger] = [metrics := MetricsFile(folder.metrics, step)]
+def logging_to(
+    experiment: Experiment, folder: RunFolder, trainer: Trainer, step: int, files: RunFolder | None = None
+) -> Iterator[None]:
+    """`files` gets the config and the metrics, if the folder is not to have them yet."""
+    settings, files = experiment.settings | {"run_dir": str(folder.path)}, files or folder
+    loggers: list[Logger] = [metrics := MetricsFile(files.metrics, step)]
     wandb = None
     if trainer.is_global_zero:
         if 0 < metrics.newest_step <= step - (experiment.config["trainer.log_every_n_steps"] or step):
             say(f"Warning: {folder.metrics} lacks the steps from {metrics.newest_step + 1} to {step}.")
-        if settings["wandb"]:
+        if experiment.run.wandb:
             wandb = _wandb(experiment, folder, same_run=step > 0 or folder.read_config() == settings)
             loggers.append(wandb)
-        folder.write_config(settings)
+        files.write_config(settings)
     trainer.loggers = [*loggers, *trainer.loggers]
     succeeded, failure = False, None
     try:
@@ -119,14 +140,18 @@ def _wandb(experiment: Experiment, folder: RunFolder, same_run: bool) -> WandbLo
         folder.path,
         id=id_file.read_text(),
         name=name if name.startswith(experiment.attention) else f"{experiment.attention}-{name}",
-        project=settings["wandb_project"] or default_project(),
-        group=settings["wandb_group"] or experiment.attention,
+        project=experiment.run.wandb_project or default_project(),
+        group=experiment.run.wandb_group or experiment.attention,
         job_type=experiment.command,
         config={
             "attention": experiment.attention,
             **asdict(experiment.model.description),
             **settings,
-            "check_skipped": experiment.model.check_skipped,
+            "check_skipped": caveats.UNCHECKED in experiment.model.caveats,
+            "caveats": list(
+                experiment.model.score_caveats()
+                | caveats.of_results({"data": experiment.datamodule.summary()})
+            ),
         },
     )
 
@@ -134,7 +159,7 @@ def _wandb(experiment: Experiment, folder: RunFolder, same_run: bool) -> WandbLo
 def results_of(experiment: Experiment, trainer: Trainer, results: dict[str, Any]) -> dict[str, Any]:
     """The content of `summary.json`: these results, the latest scores, and what was run."""
     model = experiment.model
-    return {
+    summary = {
         "attention": experiment.attention,
         **({"plugin_digest": model.origin.digest} if model.origin else {}),
         "kernel": model.kernel_choice.name,
@@ -143,7 +168,7 @@ def results_of(experiment: Experiment, trainer: Trainer, results: dict[str, Any]
         **model.scores,
         **asdict(model.description),
         "vocab_size": model.architecture.vocab_size,
-        "check_skipped": model.check_skipped,
+        "check_skipped": caveats.UNCHECKED in model.caveats,
         "seed": model.seed,
         "precision": trainer.precision,
         "hardware": hardware_name(trainer.strategy.root_device),
@@ -151,3 +176,5 @@ def results_of(experiment: Experiment, trainer: Trainer, results: dict[str, Any]
         "accumulation": trainer.accumulate_grad_batches,
         "data": experiment.datamodule.summary(),
     }
+    found = caveats.of_results(summary) | model.score_caveats()
+    return summary | {"caveats": found, "record": model.record and asdict(model.record)}

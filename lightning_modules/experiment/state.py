@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
@@ -12,13 +11,15 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason as Re
 
 from attention import ConfigError
 from datamodules.io.atomic import write_text
+from datamodules.io.secrets import conceal
 from lightning_modules.errors import DivergedError, InterruptedRun
 from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.migrations import folders
 
 FINISHED, STOPPED_EARLY, INTERRUPTED = "finished", "stopped_early", "interrupted"
 DIVERGED, FAILED, WAITING = "diverged", "failed", "waiting"
-# Why a run has no summary. Released sweeps wrote the second.
-RECORD, RELEASED_RECORD = "state.json", "failure.json"
+# Why a run has no summary.
+STATE_FILE = "state.json"
 MAX_REASON = 2000
 
 
@@ -43,26 +44,20 @@ class RunState:
 def state_of(folder: RunFolder) -> RunState:
     if folder.summary.exists():
         try:
-            return _state_of_summary(folder, folder.read_summary())
+            summary = folder.read_summary()
         except ConfigError as error:
             return RunState(INTERRUPTED, str(error))
-    for name in (RECORD, RELEASED_RECORD):
+        return RunState(summary.get("state", FINISHED), summary.get("reason", ""))
+    return recorded_state(folder) or RunState(INTERRUPTED if folder.config.exists() else WAITING)
+
+
+def recorded_state(folder: RunFolder) -> RunState | None:
+    """Why the last attempt in this folder gave no result."""
+    for name in (STATE_FILE, folders.STATE_FILE):
         with suppress(OSError, ValueError, LookupError, TypeError):  # The run is then simply tried again.
-            record = json.loads((folder.path / name).read_bytes())
-            return RunState(record["status"], record["message"])
-    return RunState(INTERRUPTED if folder.config.exists() else WAITING)
-
-
-def _state_of_summary(folder: RunFolder, summary: dict[str, Any]) -> RunState:
-    if "state" in summary or "steps" not in summary:
-        return RunState(summary.get("state", FINISHED))
-    # The first release wrote a summary however the Trainer had come to stop.
-    trainer = (folder.read_config() or {}).get("trainer", {})
-    if summary["steps"] >= trainer.get("max_steps", 0):
-        return RunState(FINISHED)
-    if "EarlyStopping" in str(trainer.get("callbacks")) and not trainer.get("max_time"):
-        return RunState(STOPPED_EARLY)
-    return RunState(INTERRUPTED, f"It stopped at step {summary['steps']} of {trainer['max_steps']}.")
+            stored = json.loads((folder.path / name).read_bytes())
+            return RunState(stored["status"], stored["message"])
+    return None
 
 
 def state_after(trainer: Trainer, planned_steps: int) -> RunState:
@@ -85,15 +80,15 @@ def state_from(error: BaseException) -> RunState:
         return RunState(DIVERGED, str(error))
     if isinstance(error, InterruptedRun) or not isinstance(error, Exception):
         return RunState(INTERRUPTED, "It was stopped by a signal.")
-    return RunState(FAILED, f"{type(error).__name__}: {error}"[:MAX_REASON])
+    return RunState(FAILED, conceal(f"{type(error).__name__}: {error}")[:MAX_REASON])
 
 
 def record_state(folder: RunFolder, state: RunState) -> None:
-    write_text(folder.path / RECORD, json.dumps({"status": state.name, "message": state.reason}) + "\n")
+    write_text(folder.path / STATE_FILE, json.dumps({"status": state.name, "message": state.reason}) + "\n")
 
 
 def forget_state(folder: RunFolder) -> None:
-    for name in (RECORD, RELEASED_RECORD):
+    for name in (STATE_FILE, folders.STATE_FILE):
         (folder.path / name).unlink(missing_ok=True)
 
 

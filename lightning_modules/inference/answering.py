@@ -13,6 +13,7 @@ import torch
 from datamodules import Tokenizer
 from datamodules.qa import Rule
 from datamodules.qa.prompts import Prompt
+from datamodules.qa.scoring import METRICS
 from decoder import Decoder
 from lightning_modules.distributed.ranks import all_gather_objects
 from lightning_modules.inference.completion import Completion, complete
@@ -136,28 +137,41 @@ class ScoredAnswers:
         return row | {
             "shortened": prompt.shortened,
             "cut_off": found.cut_off,
+            "trained_on": example.digest in self.trained_on,
             "metadata": dict(example.metadata),
         }
 
     def summary(self) -> dict[str, Any]:
-        """The scores with their intervals, of all questions and of each group that the metadata gives."""
-        rows, examples = self.rows, [prompt.example for prompt in self.prompts]
+        """The scores with their intervals, of all questions and of each group that the metadata gives.
+
+        Questions that the model was trained on are in no score.
+        """
+        rows = self.rows
         summary: dict[str, Any] = {"examples": len(rows), "scored": self.labelled}
         summary["cut_off"] = sum(row["cut_off"] for row in rows)
         summary["empty"] = sum(not one.prediction for one in self.answers)
         summary["unfinished_thoughts"] = sum(one.unfinished_thought for one in self.answers)
         if not self.labelled:
             return summary
-        summary |= _scores(rows) | {"unofficial": self.rule.unofficial}
+        unseen = [row for row in rows if not row["trained_on"]]
+        summary |= _scores(unseen) | {
+            "trained_on": len(rows) - len(unseen),
+            "unofficial": self.rule.unofficial,
+        }
         for name in BREAKDOWNS:
-            if groups := _grouped(rows, name):
+            if groups := _grouped(unseen, name):
                 summary[f"by_{name}"] = {label: _scores(members) for label, members in groups.items()}
-        unseen = [row for one, row in zip(examples, rows, strict=True) if one.digest not in self.trained_on]
-        summary["trained_on"] = len(rows) - len(unseen)
-        return summary | ({"not_trained_on": _scores(unseen)} if 0 < len(unseen) < len(rows) else {})
+        return summary
 
 
 def _scores(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    if not rows:
+        names = (*METRICS, "answer_ppl")
+        return (
+            {"examples": 0}
+            | dict.fromkeys(names, math.nan)
+            | {f"{name}_ci95": [math.nan] * 2 for name in names}
+        )
     # Every rank already holds every answer.
     metric = AnswerScores(sync_on_compute=False)
     metric.update(

@@ -19,8 +19,9 @@ from decoder.huggingface.export_config import merge_config
 from decoder.huggingface.repository import is_settings_file
 from lightning_modules.checkpoints.dtype import DType
 from lightning_modules.checkpoints.format import KEY
-from lightning_modules.checkpoints.loading import StoredModel, open_model
 from lightning_modules.errors import RunError
+from lightning_modules.models import QUESTIONS_FILE, StoredModel, open_model
+from lightning_modules.records.caveats import UNCHECKED
 
 _GENERATION_KEYS = (
     *("bos_token_id", "eos_token_id", "pad_token_id"),
@@ -41,15 +42,18 @@ def export_model(
 ) -> dict[str, Any]:
     """Write a native folder if the model has that form, else one with custom code. Returns its config."""
     with _new_folder(Path(out).expanduser().resolve()) as folder:
-        stored = open_model(reference, unchanged=True)
-        skipped = stored.check(BATCHES + BATCHED_DECODING, skip_check)
+        stored = open_model(reference)
+        found = stored.check(BATCHES + BATCHED_DECODING, skip_check)
         decoder, tokenizer = stored.load(dtype=dtype), stored.tokenizer
-        source = stored.provenance.files
+        source = stored.source_files
         form = native_form(decoder, _settings(source, "config.json")) or custom_form(decoder)
         config = _config(
             stored, form.config | {"dtype": str(decoder.head_weight.dtype).removeprefix("torch.")}
         )
-        config[KEY] |= {"check_skipped": True} if skipped else {}
+        config[KEY] |= {"caveats": found, "trained_on": len(stored.trained_on)}
+        config[KEY] |= {"check_skipped": True} if UNCHECKED in found else {}
+        if stored.trained_on:
+            _write_json(folder / QUESTIONS_FILE, {"digests": sorted(stored.trained_on)})
         _write_json(folder / "config.json", config)
         _write_json(folder / "generation_config.json", _generation_config(stored, config))
         _write_tokenizer(folder, tokenizer, config, source)
@@ -60,17 +64,17 @@ def export_model(
 
 
 def _config(stored: StoredModel, written: dict[str, Any]) -> dict[str, Any]:
-    source = _settings(stored.provenance.files, "config.json")
+    source = _settings(stored.source_files, "config.json")
     ours = {"format": FORMAT, "document_mask": stored.document_mask, **written.get(KEY, {})}
     special = {"bos_token_id": stored.tokenizer.bos_id, "eos_token_id": list(stored.tokenizer.stop_ids)}
-    sizes = {"max_position_embeddings": stored.max_context}
+    sizes = {"max_position_embeddings": stored.context}
     return special | merge_config(source, written) | sizes | {KEY: ours}
 
 
 def _generation_config(stored: StoredModel, config: dict[str, Any]) -> dict[str, Any]:
     # Without this file, transformers reads these from config.json. A model from attnlab has no pad_token_id:
     # `generate` could take the end of text that opens a prompt for padding, and mask it.
-    settings = _settings(stored.provenance.files, "generation_config.json") or {
+    settings = _settings(stored.source_files, "generation_config.json") or {
         key: config[key] for key in _GENERATION_KEYS if key in config
     }
     stops = settings.get("eos_token_id")

@@ -1,6 +1,7 @@
 """How every figure looks and is saved, and the loss curve of a run."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -35,10 +36,13 @@ def new_figure(
     return figure, row
 
 
-def save_figure(figure: "Figure", numbers: "DataFrame", stem: Path) -> Path:
+def save_figure(figure: "Figure", numbers: "DataFrame", stem: Path, caveats: str = "") -> Path:
     """Write PNG and PDF, with the numbers beside them as CSV. Returns the PNG."""
     import matplotlib
 
+    if caveats:
+        figure.supxlabel(literal(textwrap.fill(caveats, int(16 * figure.get_figwidth()))), fontsize=7.5)
+        numbers = numbers.assign(caveats=caveats)
     figure.savefig(stem.with_suffix(".png"), dpi=160)
     figure.set_layout_engine(None)  # The PDF keeps the layout, which is slow to compute.
     with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default Type 3 fonts.

@@ -5,7 +5,7 @@ jsonargparse would pass a repeated key and an abbreviated flag in silence, and k
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ MAPPINGS = ("trainer.", "model.attention.", "optimizer", "lr_scheduler")
 COMMANDS = ("fit", "validate", "test", "predict")
 REPEATABLE = ("qa",)
 SWITCHES = ("help", "print_config")
-TRUE_IF_BARE = ("skip_check",)
+TRUE_IF_BARE = ("skip_check", "allow_changed_code")
 # The section of a run's config that lists the values that were worked out from others.
 DERIVED = "derived"
 
@@ -33,11 +33,16 @@ class FlagText(str):
 
 @dataclass(frozen=True)
 class Assignment:
-    """One setting. A flag without a value has None."""
+    """One setting. A flag without a value has None.
+
+    Attributes:
+        stored: It comes from a model's checkpoint or folder, and so may be a stranger's.
+    """
 
     key: str
     value: Any
     origin: str
+    stored: bool = False
 
 
 def read_assignments(arguments: Sequence[str], command: str = "fit") -> list[Assignment]:
@@ -73,6 +78,10 @@ def assignments_of(settings: Mapping[str, Any], origin: str, command: str = "fit
     # Within a file, a name comes before its arguments wherever it is written.
     found.sort(key=lambda one: one.key != "model.attention.name")
     return found + (assignments_of(section, origin) if section else [])
+
+
+def stored_assignments(settings: Mapping[str, Any], origin: str) -> list[Assignment]:
+    return [replace(one, stored=True) for one in assignments_of(settings, origin)]
 
 
 def split_flags(arguments: Sequence[str], positional: str = "") -> Iterator[tuple[str, FlagText | None]]:

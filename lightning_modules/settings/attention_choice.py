@@ -37,7 +37,7 @@ def choose_attention(assignments: Sequence[Assignment]) -> tuple[str, dict[str, 
         require(
             entries or isinstance(one.value, str | type), f"`model.attention` needs a name ({one.origin})."
         )
-        recipe = _typed(entries, one.origin) if entries else None
+        recipe = _typed(entries, one) if entries else None
         chosen = recipe.name if recipe else name_for(one.value)
         if named and (chosen != name or isinstance(listed(one), list)):
             # An argument that the earlier attention does not take was meant for this one.
@@ -45,7 +45,7 @@ def choose_attention(assignments: Sequence[Assignment]) -> tuple[str, dict[str, 
             kept = [other for other in kept if other.key not in {ATTENTION + key for key in earlier}]
         if recipe and not any(other.key == PATTERN for other in kept):
             kept += [
-                Assignment(ATTENTION + key, value, f"the list in {one.origin}")
+                Assignment(ATTENTION + key, value, f"the list in {one.origin}", one.stored)
                 for key, value in recipe.arguments.items()
             ]
         name, named = chosen, True
@@ -57,7 +57,7 @@ def choose_attention(assignments: Sequence[Assignment]) -> tuple[str, dict[str, 
     refuse_hybrid_arguments(arguments.keys() - {LAYERS})
     # A run's config has the name and the pattern, and the pattern is the one that a user edits.
     entries = entries_of({"name": name, LAYERS: listed(arguments[LAYERS])}) or []
-    hybrid = _typed(entries, arguments[LAYERS].origin)
+    hybrid = _typed(entries, arguments[LAYERS])
     require(
         is_hybrid(hybrid.name), f"`{PATTERN}` needs two or more attentions. Name one as `model.attention`."
     )
@@ -88,14 +88,16 @@ def typed_arguments(name: str, given: Sequence[Assignment]) -> dict[str, Any]:
     return {key: values[ATTENTION + key] for key in keys}
 
 
-def _typed(entries: Sequence[Any], origin: str) -> Recipe:
+def _typed(entries: Sequence[Any], listing: Assignment) -> Recipe:
     pattern = []
     for entry in entries:
         entry = entry.to_dict() if isinstance(entry, Recipe) else entry
         settings = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
-        name = name_for(settings.pop("name"))
+        name = settings.pop("name")
+        name = resolve(name)[0] if listing.stored else name_for(name)  # A stored name imports nothing.
         given = [
-            Assignment(f"{ATTENTION}{key}", value, f"the list in {origin}") for key, value in settings.items()
+            Assignment(f"{ATTENTION}{key}", value, f"the list in {listing.origin}", listing.stored)
+            for key, value in settings.items()
         ]
         pattern.append(Recipe.parse({"name": name, **typed_arguments(name, given)}))
     return Recipe.repeating(pattern)

@@ -1,5 +1,6 @@
 """Settles which classes an experiment uses, since those decide what its other settings are."""
 
+import re
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -8,15 +9,16 @@ from typing import TypeVar, cast
 import torch
 
 from attention import ConfigError, load_plugin, require
+from attention.plugins.code import reload_if_edited
 from attention.plugins.loading import search_last
 from lightning_modules.checkpoints.dtype import PRECISIONS
 from lightning_modules.checkpoints.format import KEY, LAST, find_checkpoint, read_checkpoint
-from lightning_modules.checkpoints.loading import StoredModel
 from lightning_modules.checkpoints.plugin_copy import is_copy
 from lightning_modules.hardware.devices import fastest_precision
+from lightning_modules.models import StoredModel
 from lightning_modules.settings.assignments import FLAG, Assignment, last_values
 from lightning_modules.settings.attention_choice import class_paths
-from lightning_modules.trainer import as_list
+from lightning_modules.settings.plain import as_list
 
 Base = TypeVar("Base")
 
@@ -49,6 +51,10 @@ def load_plugins(assignments: Sequence[Assignment]) -> tuple[list[str], list[Ass
         plugins += class_paths(one)
         if one.key.startswith(TAKE_CLASSES):
             search_last(Path.cwd())
+            for module in (
+                re.findall(r"([\w.]+)\.\w+", str(one.value)) if not isinstance(one.value, type) else ()
+            ):
+                reload_if_edited(module)
         rest.append(one)
     for plugin in plugins:
         load_plugin(plugin)
@@ -111,16 +117,22 @@ def choose_class(
     assignments: Sequence[Assignment], section: str, default: type[Base], base: type, package: str
 ) -> type[Base]:
     """The class that `section.class_path` names: a dotted path, or a name in the package."""
-    paths = [one.value for one in assignments if one.key == f"{section}.class_path"]
-    if not paths:
+    named = [one for one in assignments if one.key == f"{section}.class_path"]
+    if not named:
         return default
-    module, _, name = str(paths[-1]).rpartition(".")
+    path = named[-1].value
+    module, _, name = str(path).rpartition(".")
+    # Importing a class runs its module, which only the user may ask for.
+    require(
+        not (module and named[-1].stored),
+        f"{named[-1].origin} was trained with {path}. Pass --{section}={path}.",
+    )
     try:
-        chosen = paths[-1] if isinstance(paths[-1], type) else getattr(import_module(module or package), name)
+        chosen = path if isinstance(path, type) else getattr(import_module(module or package), name)
     except (ImportError, AttributeError) as error:
-        raise ConfigError(f"Cannot find the {section} class {paths[-1]!r}: {error}.") from error
+        raise ConfigError(f"Cannot find the {section} class {path!r}: {error}.") from error
     require(
         isinstance(chosen, type) and issubclass(chosen, base),
-        f"The {section} class {paths[-1]!r} must be a {base.__name__}.",
+        f"The {section} class {path!r} must be a {base.__name__}.",
     )
     return cast(type[Base], chosen)

@@ -1,22 +1,25 @@
-"""The resolved settings of an experiment, which nothing changes afterwards."""
+"""The typed settings of an experiment, which nothing changes afterwards."""
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
-from attention import origin_of, resolve
-from attention.plugins.hybrid import is_hybrid
-from attention.plugins.recipe import LAYERS, parameters_of
-from attention.plugins.registry import is_known
+from lightning.pytorch import LightningDataModule
+
 from datamodules.corpus.datamodule import DEFAULT_VOCABULARY
-from lightning_modules.checkpoints.arguments import architecture_of
-from lightning_modules.checkpoints.settings import flatten
+from datamodules.io.secrets import reveal
+from datamodules.roles import Role, roles_of
+from lightning_modules import trainer
+from lightning_modules.checkpoints.arguments import GROUPS
+from lightning_modules.checkpoints.settings import resolved_network
+from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.optim.optimizer import DEFAULT_LR
 from lightning_modules.settings.assignments import DERIVED
-
-# What a learning rate of None meant to the release that stored it so.
-FORMAT_1_LR = {"muon": 0.015, "adamw": 0.004}
+from lightning_modules.settings.parser import Parser
+from lightning_modules.settings.plain import nest
+from lightning_modules.settings.schema import RunSettings
 
 
 @dataclass(frozen=True)
@@ -25,18 +28,40 @@ class Config:
 
     Attributes:
         explicit: What was given, and the defaults. A None here may leave its value to a rule.
-        derived: The values of those rules, such as `model.shape.head_dim`.
         origins: For each setting that was given, where.
-        defaults: What each would be if nothing were given.
+        parser: Knows each setting's type and default.
+        own_text: The validation text is to be the one that the stored model's run held out.
     """
 
     explicit: Mapping[str, Any]
-    derived: Mapping[str, Any]
     origins: Mapping[str, str]
-    defaults: Mapping[str, Any]
+    model_class: type[DecoderModule]
+    data_class: type[LightningDataModule]
+    parser: Parser
+    own_text: bool = False
 
     def __getitem__(self, key: str) -> Any:
         return deepcopy(self.derived.get(key, self.explicit[key]))
+
+    @cached_property
+    def run(self) -> RunSettings:
+        return RunSettings(**{field.name: self[field.name] for field in fields(RunSettings)})
+
+    @cached_property
+    def derived(self) -> dict[str, Any]:
+        """The value of each None that stands for a rule, such as `model.shape.head_dim`.
+
+        A seed of None stays, since it means `seed_everything`. So do the settings that the machine decides.
+        """
+        given = self.explicit
+        rules = resolved_network(nest(given)["model"]) | {"model.document_mask": True}
+        rules["model.optimizer.lr"] = DEFAULT_LR.get(given.get("model.optimizer.name", ""))
+        tokenizers = ("data.tokenizer", "model.pretrained", "model.teacher", "model.source")
+        if not any(map(given.get, ("data.class_path", *tokenizers))):
+            rules["data.vocab_size"] = DEFAULT_VOCABULARY
+        return {
+            key: one for key, one in rules.items() if one is not None and given.get(key, "absent") is None
+        }
 
     def nested(self, derived: bool = True) -> dict[str, Any]:
         """As in `config.yaml`, or with None for each derived value."""
@@ -44,60 +69,21 @@ class Config:
             return nest(deepcopy(dict(self.explicit)))
         return nest({key: self[key] for key in self.explicit}) | {DERIVED: dict(self.derived)}
 
+    def with_role(self, role: Role) -> dict[str, Any]:
+        return {
+            key: self[key] for key in self.explicit if role_of(key, self.model_class, self.data_class) is role
+        }
 
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"a.b": 1}` to `{"a": {"b": 1}}`."""
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        *parents, leaf = key.split(".")
-        level = nested
-        for parent in parents:
-            level = level.setdefault(parent, {})
-        level[leaf] = value
-    return nested
-
-
-def derive(settings: Mapping[str, Any], rates: Mapping[str, float] = DEFAULT_LR) -> dict[str, Any]:
-    """The value of each None among these nested settings that stands for a rule, by dotted key.
-
-    A seed of None stays, since it means `seed_everything`. So do the settings that the machine decides.
-    """
-    model, data = settings.get("model", {}), settings.get("data", {})
-    optimizer = model.get("optimizer", {}).get("name")
-    values: dict[str, Any] = {"model.document_mask": True, "model.optimizer.lr": rates.get(optimizer)}
-    if "shape" in model:
-        built_in = _is_built_in(model["attention"])
-        architecture = architecture_of(model["attention"] if built_in else None, model["shape"], {}, None)
-        values |= flatten(architecture.resolved().to_dict(), "model.")
-    if (
-        "class_path" not in data
-        and not data.get("tokenizer")
-        and not any(map(model.get, ("pretrained", "teacher", "source")))
-    ):
-        values["data.vocab_size"] = DEFAULT_VOCABULARY
-    flat = flatten(settings)
-    return {
-        key: value for key, value in values.items() if value is not None and flat.get(key, "absent") is None
-    }
+    def arguments(self) -> dict[str, Any]:
+        """Nested as the constructors take them, with an object for each class that is named."""
+        values = reveal({key: self[key] for key in self.explicit if not key.endswith(".class_path")})
+        attention = {key: values.pop(key) for key in list(values) if key.startswith("model.attention.")}
+        return nest(self.parser.build(values) | attention)
 
 
-def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config by dotted key, with the derived values that a released one lacks."""
-    flat = flatten({key: value for key, value in settings.items() if key != DERIVED})
-    model = settings.get("model", {})
-    if is_hybrid(model.get("attention", {}).get("name", "")):
-        # A config keeps a hybrid's entries as they were given, since they are one value.
-        flat[f"model.attention.{LAYERS}"] = [
-            architecture_of(entry, model["shape"], {}, None).resolved().attention.to_dict()
-            if _is_built_in(entry)
-            else entry
-            for entry in model["attention"][LAYERS]
-        ]
-    return flat if DERIVED in settings else flat | derive(settings, FORMAT_1_LR)
-
-
-def _is_built_in(attention: Mapping[str, Any]) -> bool:
-    """A stored config may name a plugin that is not loaded, or that has a built-in attention's name."""
-    if not is_known(name := attention["name"]) or origin_of(name) is not None:
-        return False
-    return attention.keys() - {"name"} <= parameters_of(resolve(name)[1]).keys()
+def role_of(key: str, model: type, data: type) -> Role:
+    """As the argument of the class that takes this setting declares it."""
+    section, _, name = key.rpartition(".")
+    owners = {"": RunSettings, "model": model, "data": data} | {f"model.{k}": v for k, v in GROUPS.items()}
+    roles = trainer.ROLES if section == "trainer" else roles_of(owners.get(section, object))
+    return roles.get(name, Role.EXPERIMENT)

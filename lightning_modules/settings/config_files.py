@@ -9,6 +9,8 @@ from typing import Any
 import yaml
 
 from attention import ConfigError, require
+from lightning_modules.migrations import is_current
+from lightning_modules.migrations.configs import upgraded_config
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -18,6 +20,7 @@ EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 # The first lines and the last of a run's config.yaml. Any part of a config is a config, so a cut must show.
 RUN_HEADER = "# Every setting of this attnlab run. Pass this file to --config to repeat it.\n"
 RUN_NOTE = "# While this line is here, the file counts as cut short without its last line.\n"
+RUN_FORMAT = "# Format: {}\n"
 RUN_END = "# End of the settings.\n"
 
 # A wheel carries the configs inside this package. A checkout has them at its top.
@@ -55,14 +58,21 @@ def read_config(reference: str) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     require(len(content) <= MAX_BYTES, f"{path} is larger than a config may be ({MAX_BYTES:,} bytes).")
+    text = content.decode("utf-8-sig", errors="replace")
     require(
-        not is_cut_short(content.decode(errors="replace")),
+        not is_cut_short(text),
         f"{path} is cut short. Restore it, or delete its second line if you shortened it yourself.",
     )
     settings = parse_yaml(content, str(path))
     require(settings is not None, f"The config {path} is empty.")
     require(isinstance(settings, dict), f"The config {path} must hold `key: value` lines.")
-    return dict(settings)
+    return as_of_today(settings, text, path) if text.startswith(RUN_HEADER.strip()) else dict(settings)
+
+
+def as_of_today(settings: dict[str, Any], text: str, path: Path) -> dict[str, Any]:
+    """The settings in a run's config.yaml of any format."""
+    found = re.search(RUN_FORMAT.format(r"(\d+)").strip(), text)
+    return settings if is_current(int(found[1]) if found else 1, path) else upgraded_config(settings)
 
 
 def is_cut_short(text: str) -> bool:

@@ -5,13 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from attention import require
+from lightning_modules import trainer
 from lightning_modules.checkpoints.format import BEFORE_DECAY, KEY, LAST, find_checkpoint, read_checkpoint
-from lightning_modules.checkpoints.loading import StoredModel, open_model
-from lightning_modules.settings.assignments import Assignment, assignments_of, last_values
+from lightning_modules.models import StoredModel, open_model
+from lightning_modules.settings.assignments import Assignment, last_values, stored_assignments
 from lightning_modules.settings.conversion import SOURCE, for_conversion
+from lightning_modules.settings.plain import as_list
+from lightning_modules.settings.run_text import with_run_text
 
+PRETRAINED = "model.pretrained"
 DEFAULT_CLASSES = {"model": "LanguageModel", "data": "Corpus"}
-TRAINER_KEYS = ("max_steps", "gradient_clip_val", "gradient_clip_algorithm", "precision")
+EVALUATIONS = ("validate", "test", "predict")
 RULED = ("model.shape.head_dim", "model.shape.ffn_width", "model.attention.", "model.document_mask")
 
 
@@ -20,46 +24,53 @@ class Inheritance:
     """The given assignments after the stored ones.
 
     Attributes:
-        owner: The name of the checkpoint or MODEL.
+        own_text: The validation text is to be the one that the stored model's run held out.
     """
 
     assignments: list[Assignment]
     model: StoredModel | None = None
-    owner: str = ""
+    own_text: bool = False
 
 
 def inherit(given: list[Assignment], command: str) -> Inheritance:
-    last = last_values(given)
+    last, scoring = last_values(given), command in EVALUATIONS
     checkpoint = _checkpoint(last, command)
+    reference = checkpoint or last.get(PRETRAINED)
     require(
-        command != "fit" or not (last.get(SOURCE) and last.get("model.pretrained")),
+        command != "fit" or not (last.get(SOURCE) and last.get(PRETRAINED)),
         "A conversion starts from the MODEL that it converts. Leave `model.pretrained` out.",
     )
-    if (
-        source := last.get(SOURCE)
-        if command == "fit" or not (checkpoint or last.get("model.pretrained"))
-        else None
-    ):
-        given = for_conversion(given, open_model(str(source)), str(source))
-    if not (checkpoint or last.get("model.pretrained")):
+    if (source := last.get(SOURCE)) and (command == "fit" or not reference):
+        given = for_conversion(given, original := open_model(str(source)), str(source))
+        given, own_text = with_run_text(given, original, str(source), scoring)
+        if not reference:
+            return Inheritance(given, own_text=own_text)
+    if not reference:
         return Inheritance(given)
 
-    reference = str(checkpoint or last["model.pretrained"])
-    model = open_model(reference)
-    architecture = model.architecture.resolved().to_dict()
-    del architecture["vocab_size"]
-    before = assignments_of(_run_settings(checkpoint, last, command), reference) if checkpoint else []
-    before += assignments_of({"model": architecture | {"document_mask": model.document_mask}}, reference)
+    model, reference = open_model(str(reference)), str(reference)
+    # A run on questions or on recall has no text to fall back on.
+    on_its_own = scoring and "class_path" in model.config.get("data", {}) and not _names_data(last)
+    before = _run_settings(model, reference, last, command) if checkpoint or on_its_own else []
+    network = model.architecture.resolved().to_dict() | {"document_mask": model.document_mask}
+    del network["vocab_size"]
+    before += stored_assignments({"model": network}, reference)
     # A None that leaves its value to a rule, as in another run's config, leaves it to the stored model.
     stored = {one.key for one in before if one.key.startswith(RULED)}
     given = [one for one in given if one.key not in stored or last_values([one])[one.key] is not None]
-    after = [Assignment("model.pretrained", checkpoint, reference)] if checkpoint and command != "fit" else []
-    return Inheritance(before + given + after, model, reference)
+    if checkpoint and command == "fit":
+        return Inheritance(before + given, model)
+    given, own_text = with_run_text(given, model, reference, scoring)
+    return Inheritance([*before, *given, Assignment(PRETRAINED, reference, reference)], model, own_text)
+
+
+def _names_data(last: dict[str, Any]) -> bool:
+    return any(last.get(f"data.{key}") for key in ("class_path", "source", "validation"))
 
 
 def _checkpoint(last: dict[str, Any], command: str) -> str | None:
     """`--ckpt_path`, or for an evaluation the run in `--run_dir`."""
-    named, folder, pretrained = last.get("ckpt_path"), last.get("run_dir"), last.get("model.pretrained")
+    named, folder, pretrained = last.get("ckpt_path"), last.get("run_dir"), last.get(PRETRAINED)
     in_folder = (
         command != "fit"
         and folder
@@ -77,32 +88,32 @@ def _checkpoint(last: dict[str, Any], command: str) -> str | None:
     return None
 
 
-def _run_settings(checkpoint: str, last: dict[str, Any], command: str) -> dict[str, Any]:
-    config = _config(checkpoint)
+def _run_settings(model: StoredModel, reference: str, last: dict[str, Any], command: str) -> list[Assignment]:
+    """All but the attention, whose stored name could be that of a file."""
+    config = model.config
     settings = {"seed_everything": config.get("seed_everything", 0)}
     for section, default in DEFAULT_CLASSES.items():
-        stored = config.get(section, {}).get("class_path", default)
-        chosen = last.get(f"{section}.class_path")
-        # Importing a class runs its module, which only the user may ask for.
-        require(
-            chosen or "." not in stored, f"{checkpoint} was trained with {stored}. Pass --{section}={stored}."
-        )
-        if chosen in (None, stored):
-            settings[section] = config.get(section, {})
+        if last.get(f"{section}.class_path") in (None, config.get(section, {}).get("class_path", default)):
+            settings[section] = dict(config.get(section, {}))
     if command != "fit" and "data.source" in last and "limit" in settings.get("data", {}):
-        settings["data"] = settings["data"] | {"limit": None}  # It was the size of another file's sample.
-    if command != "fit" and "data.source" in last and "weights" in settings.get("data", {}):
-        settings["data"] = settings["data"] | {"weights": None}
+        settings["data"]["limit"] = None  # It was the size of another file's sample.
     if command == "fit":
-        # Classes from elsewhere than torch must be named again, for the same reason.
-        classes = {key: config.get(key) or {} for key in ("optimizer", "lr_scheduler")}
-        settings |= {
-            key: one for key, one in classes.items() if one.get("class_path", "").startswith("torch.optim.")
-        }
+        stored = config.get("trainer", {})
+        settings |= {key: config[key] for key in ("optimizer", "lr_scheduler") if config.get(key)}
         settings["trainer"] = {
-            key: value for key, value in config.get("trainer", {}).items() if key in TRAINER_KEYS
+            key: value
+            for key, value in stored.items()
+            if key not in trainer.ROLES
+            if not isinstance(value, dict | list)
         }
-    return settings
+        stoppers = [
+            one for one in as_list(stored.get("callbacks")) if one["class_path"].endswith(".EarlyStopping")
+        ]
+        if stoppers and not any(key.startswith("trainer.callbacks") for key in last):
+            settings["trainer"] |= {"callbacks": stoppers, "val_check_interval": stored["val_check_interval"]}
+    return [
+        one for one in stored_assignments(settings, reference) if not one.key.startswith("model.attention")
+    ]
 
 
 def _config(checkpoint: Any) -> dict[str, Any]:

@@ -1,31 +1,34 @@
-"""The parser of every command: jsonargparse, with text left as it is and mistakes in one line."""
+"""The parser of every command. jsonargparse reads signatures, writes the help, and builds named classes."""
 
 import argparse
 import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, NoReturn, Union, get_args, get_origin
+from typing import Any, NoReturn
 
-import yaml
 from jsonargparse import ArgumentParser
 
 from attention import ConfigError, require
-from lightning_modules.settings.assignments import FLAG, Assignment, FlagText
-from lightning_modules.settings.config_files import EXPONENT, parse_yaml, suggestion
-from lightning_modules.trainer import as_list
+from lightning_modules.settings.assignments import FLAG, Assignment
+from lightning_modules.settings.config_files import suggestion
+from lightning_modules.settings.plain import as_list, plain
+from lightning_modules.settings.values import is_plain, members_of, typed
 
-TEXT = {str, list[str], Path, NoneType}
 # jsonargparse lists every member of a union type that the value failed.
 UNION_NOISE = re.compile(
     r"Parser |(- )?Does not validate against .*? Errors: (- )?| - Expected a <class 'NoneType'>"
     r"| Given value type: .*"
 )
-IN_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+# A class path in JSON, but for those that a stored config may have.
+FOREIGN_CLASS = re.compile(
+    r'"(?!torch\.(optim|nn)(\.[a-z_]+){0,2}\.[A-Z]\w*"|lightning\.pytorch\.callbacks\.EarlyStopping")'
+    r'(?P<path>[^\W\d][\w]*(\.\w+)+)"'
+)
 
 
 class Parser(ArgumentParser):
@@ -48,141 +51,98 @@ class Parser(ArgumentParser):
         if any(one.key.rpartition(".")[2] == "help" and not self._owner(one.key) for one in assignments):
             self.print_help()
             sys.exit(0)
-        flags: list[str] = []
-        texts: dict[str, Any] = {}
+        values = deepcopy(self.default_values)
+        classes: dict[str, list[Assignment]] = {}
         for one in assignments:
-            key = one.key.removesuffix("+")
-            if key not in self.types and not self._owner(key):
+            if (key := self._owner(one.key) or one.key.removesuffix("+")) not in self.types:
                 hint = suggestion(key, self.types) or f" `{self.prog} --help` lists them."
                 raise ConfigError(f"Unknown setting {key} in {one.origin}.{hint}")
-            require(
-                one.value is not None or one.origin != FLAG or key.endswith(".help"),
-                f"--{key} needs a value.",
-            )
-            if self._is_text(key) or (self.types.get(key) == {Any} and type(one.value) is str):
-                value = _text(one, self.types[key])
-                earlier = texts.get(key, self.get_default(key)) if one.key.endswith("+") else None
-                texts[key] = [*as_list(earlier), *as_list(value)] if one.key.endswith("+") else value
+            needs_value = one.origin == FLAG and not one.key.endswith(".help")
+            require(one.value is not None or not needs_value, f"--{one.key} needs a value.")
+            if key == one.key:
+                classes.pop(key, None)
+            if self._names_a_class(one, key):
+                classes.setdefault(key, []).append(one)
+            elif one.key.endswith("+"):
+                own = Assignment(key, as_list(values[key]) + as_list(self._item(one, key)), one.origin)
+                values[key] = typed(own, self.types[key])
             else:
-                texts.pop(key, None)
-                flags.append(
-                    f"--{key}"
-                    if key.endswith(".help") and one.value is None
-                    else f"--{one.key}={self._flag_value(one)}"
-                )
-        try:
-            return self._parse(flags) | texts
-        except argparse.ArgumentError as error:
-            raise ConfigError(self._explained(str(error), assignments)) from error
-
-    def _parse(self, flags: list[str]) -> dict[str, Any]:
-        """Parsing the defaults takes most of the time, and flags with plain values do not need them."""
-        given = dict(flag[2:].partition("=")[::2] for flag in flags)
-        only_plain = bool(given) and all(self._is_plain(key, value) for key, value in given.items())
-        found = self.parse_args(flags, defaults=not only_plain)
-        nested = json.loads(self.dump(found, "json", skip_unset=False, skip_validation=True))
-        values = {key: _lookup(nested, key) for key in (given if only_plain else self.types)}
-        return deepcopy(self.default_values) | values if only_plain else values
+                values[key] = typed(one, list(filter(is_plain, self.types[key])))
+        return values | self._read_classes([one for group in classes.values() for one in group])
 
     def build(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The same settings, with an object for each `class_path` and `init_args`."""
-        typed = {key: value for key, value in values.items() if key in self.types and not self._is_text(key)}
-        typed = {
+        objects = {
             key: value
-            for key, value in typed.items()
-            if value is not None and self.types[key] != {Any} and not self.types[key] <= IN_WORDS.keys()
+            for key, value in values.items()
+            if value is not None
+            and any(not is_plain(kind) or "tuple" in str(kind) for kind in self.types.get(key, ()))
         }
-        objects = self.instantiate(self.parse_object(typed, defaults=False))
-        return dict(values) | {key: objects[key] for key in typed if key in objects}
+        built = self.instantiate(self.parse_object(objects, defaults=False))
+        return dict(values) | {key: built[key] for key in objects if key in built}
+
+    @cached_property
+    def types(self) -> dict[str, tuple[Any, ...]]:
+        """The types that each setting may have. Read only after all arguments are added."""
+        hints = {action.dest: getattr(action, "_typehint", None) for action in self._actions}
+        return {key: members_of(hint) for key, hint in hints.items() if hint and not key.endswith(".help")}
 
     @cached_property
     def default_values(self) -> dict[str, Any]:
-        return self.read([])
+        return self._parsed([], list(self.types))
 
-    @cached_property
-    def types(self) -> dict[str, set[Any]]:
-        """The types that each setting may have. Read only after all arguments are added."""
-        hints = {action.dest: getattr(action, "_typehint", None) for action in self._actions}
-        return {
-            key: set(get_args(hint)) if get_origin(hint) in (Union, UnionType) else {hint}
-            for key, hint in hints.items()
-            if hint is not None and not key.endswith(".help")
-        }
+    def _names_a_class(self, one: Assignment, key: str) -> bool:
+        """Whether jsonargparse must read it. A strategy is a word, as ddp, or a class, as DDPStrategy."""
+        if all(map(is_plain, kinds := self.types[key])) and one.key.removesuffix("+") == key:
+            return False
+        with suppress(ConfigError):
+            value = typed(one, list(filter(is_plain, kinds)) or [type(None)])
+            return one.key != key or (isinstance(value, str) and bool(re.search(r"[A-Z.]", value)))
+        return True
 
-    def _is_plain(self, key: str, value: str) -> bool:
-        """Whether this value cannot name a class, whose arguments would have defaults of their own."""
-        return key in self.types and (
-            value == "null" or value.isdecimal() or all(map(_in_words, self.types[key]))
-        )
+    def _item(self, one: Assignment, key: str) -> Any:
+        """What `key+` appends: a list, or one value."""
+        with suppress(ConfigError):
+            return typed(one, self.types[key])
+        return [one.value]
 
-    def _is_text(self, key: str) -> bool:
-        return self.types.get(key, {None}) <= TEXT
+    def _read_classes(self, given: Sequence[Assignment]) -> dict[str, Any]:
+        flags = []
+        for one in given:
+            text = json.dumps(plain(one.value), ensure_ascii=False, default=_class_path)
+            if one.stored and (found := FOREIGN_CLASS.search(text)):
+                # Importing a class runs its module, which only the user may ask for.
+                raise ConfigError(f"{one.origin} was trained with {found['path']}. Give `{one.key}` again.")
+            value = (
+                one.value
+                if isinstance(one.value, str)
+                else _class_path(one.value)
+                if isinstance(one.value, type)
+                else text
+            )
+            flags.append(
+                f"--{one.key}" if one.value is None and one.key.endswith(".help") else f"--{one.key}={value}"
+            )
+        keys = [self._owner(one.key) or one.key.removesuffix("+") for one in given]
+        try:
+            return self._parsed(flags, keys) if flags else {}
+        except argparse.ArgumentError as error:
+            raise ConfigError(str(error)) from error
+
+    def _parsed(self, flags: list[str], keys: Sequence[str]) -> dict[str, Any]:
+        nested = json.loads(self.dump(self.parse_args(flags), "json", skip_unset=False, skip_validation=True))
+        return {key: reduce(dict.get, key.split("."), nested) for key in keys}
 
     def _owner(self, key: str) -> str | None:
         """The class or mapping that a key lies below. What it holds is jsonargparse's to check."""
-        return next((name for name in self.types if key.startswith(f"{name}.")), None)
-
-    def _explained(self, message: str, assignments: Sequence[Assignment]) -> str:
-        """jsonargparse's message in plain words, where the setting takes plain values."""
-        for one in reversed(assignments):
-            taken = [_in_words(kind) for kind in self.types.get(one.key, ())]
-            if f'key "{one.key}"' in message and taken and all(taken):
-                return (
-                    f"`{one.key}` is {one.value!r} in {one.origin}, but takes {' or '.join(sorted(taken))}."
-                )
-        return message
-
-    def _flag_value(self, one: Assignment) -> str:
-        value, types = one.value, self.types.get(one.key, set())
-        number = float(value) if isinstance(value, str) and EXPONENT.match(value) else value
-        # For the Trainer, 1 is one batch and 1.0 is all of them.
-        if (
-            int in types
-            and isinstance(number, float)
-            and number.is_integer()
-            and (float not in types or number > 1)
-        ):
-            return str(int(number))
-        return str(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        parents = (key[: dot.start()] for dot in re.finditer(r"\.", key))
+        return next((name for name in parents if name in self.types), None)
 
 
-def _in_words(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "one of " + ", ".join(dict.fromkeys(map(str, get_args(kind))))
-    return IN_WORDS.get(get_origin(kind) or kind, "")
-
-
-def _text(one: Assignment, types: set[Any]) -> Any:
-    """jsonargparse would read text as YAML, in which `#1` is a comment and `~` is null."""
-    value = str(one.value) if isinstance(one.value, str | Path) else one.value
-    if isinstance(one.value, FlagText):
-        if value == "null" and NoneType in types:
-            return None
-        if list[str] in types and (items := flag_list(value, as_text=True)) is not None:
-            return items
-    if isinstance(value, list | tuple) and list[str] in types:
-        value = [str(item) if isinstance(item, str | Path) else item for item in value]
-        valid = all(isinstance(item, str) for item in value)
-    else:
-        valid = isinstance(value, str) or (value is None and NoneType in types)
-    require(valid, f"`{one.key}` takes text, and is {value!r} in {one.origin}. Put it in quotes.")
-    return [value] if isinstance(value, str) and types <= {list[str], NoneType} else value
-
-
-def flag_list(text: str, as_text: bool = False) -> list[Any] | None:
-    """The items of `[a, b]`. None for other text, such as the glob `[ab]*.txt`."""
-    if not (text.startswith("[") and text.endswith("]")):
-        return None
-    try:
-        items: list[Any] = parse_yaml(str(text), FLAG)
-    except ConfigError:
-        return None
-    if as_text:
-        items = yaml.load(str(text), yaml.BaseLoader)
-    return items if not as_text or all(isinstance(item, str) for item in items) else None
-
-
-def _lookup(nested: Any, key: str) -> Any:
-    for part in key.split("."):
-        nested = nested.get(part)
-    return nested
+def _class_path(value: Any) -> str:
+    require(
+        isinstance(value, type | Path),
+        f"A config holds data, and no {type(value).__name__} object. Give its class, or a mapping of "
+        "`class_path` and `init_args`.",
+    )
+    return f"{value.__module__}.{value.__qualname__}" if isinstance(value, type) else str(value)

@@ -10,10 +10,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from attention import require
 from attention.plugins.recipe import parameters_of
+from datamodules.roles import Input, Rounding, Shown
 from lightning_modules.checkpoints import dtype
 from lightning_modules.checkpoints.arguments import GROUPS, as_group
-from lightning_modules.checkpoints.settings import plain
 from lightning_modules.settings.parser import Parser
+from lightning_modules.settings.plain import plain
 from lightning_modules.settings.trainer_help import reword_trainer_help
 from lightning_modules.trainer import DEFAULTS
 
@@ -41,24 +42,26 @@ class RunSettings:
         wandb_project: By default $WANDB_PROJECT, else attnlab.
         wandb_group: By default the attention's name.
         skip_check: Go on without checking a plugin, and mark the results.
+        allow_changed_code: Run stored weights under code that has changed since, and mark the results.
     """
 
     seed_everything: bool | int = 0
-    plugin: list[str] = field(default_factory=list)
-    run_dir: str | None = None
-    ckpt_path: str | None = None
-    checkpoint_every: int = 500
-    sharded_checkpoints: bool = False
-    fsdp_reduce_once: bool = False
-    micro_batch_size: int | None = None
-    sample_prompts: list[str] = field(default_factory=lambda: [""])
-    sample_tokens: int = 48
-    qa: list[str] = field(default_factory=list)
-    qa_limit: int = 256
-    wandb: bool = True
-    wandb_project: str | None = None
-    wandb_group: str | None = None
-    skip_check: bool = False
+    plugin: Input[list[str]] = field(default_factory=list)
+    run_dir: Shown[str | None] = None
+    ckpt_path: Input[str | None] = None
+    checkpoint_every: Shown[int] = 500
+    sharded_checkpoints: Shown[bool] = False
+    fsdp_reduce_once: Rounding[bool] = False
+    micro_batch_size: Rounding[int | None] = None
+    sample_prompts: Shown[list[str]] = field(default_factory=lambda: [""])
+    sample_tokens: Shown[int] = 48
+    qa: Input[list[str]] = field(default_factory=list)
+    qa_limit: Input[int] = 256
+    wandb: Shown[bool] = True
+    wandb_project: Shown[str | None] = None
+    wandb_group: Shown[str | None] = None
+    skip_check: Shown[bool] = False
+    allow_changed_code: Shown[bool] = False
 
     def __post_init__(self) -> None:
         least = {

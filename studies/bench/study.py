@@ -16,13 +16,13 @@ from datamodules.progress import progress
 from decoder import compile_decoding
 from lightning_modules.callbacks.training_log import peak_flops
 from lightning_modules.experiment import Experiment
+from lightning_modules.experiment.publishing import publishing
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.runs import check_settings
 from lightning_modules.experiment.stages import planned_layout
 from lightning_modules.hardware.devices import best_device, gpu_has_bf16
 from lightning_modules.hardware.matmul import matmul_library, using_library
 from lightning_modules.hardware.memory import is_out_of_memory
-from lightning_modules.reporting.figures import skipping_figure
 from studies.bench import measure
 from studies.bench.figure import draw
 from studies.bench.measure import Row
@@ -59,7 +59,7 @@ def run_bench(experiments: dict[str, Experiment], bench: Bench, folder: Path) ->
     run.require_unused_or("decoding")
     for experiment in experiments.values():
         _require_runnable(experiment, device)
-    with run.lock(), run.keeping_earlier(["bench.png", "bench.pdf", "bench.csv"]):
+    with run.lock(), publishing(folder) as draft:
         tables, too_large = _take_turns(experiments, bench)
         advice = "Lower `data.batch_size`, `contexts` or `decode_batch`."
         require(tables["decoding"], f"Nothing fits in memory. {advice}")
@@ -76,9 +76,9 @@ def run_bench(experiments: dict[str, Experiment], bench: Bench, folder: Path) ->
             "compile_decoding": bench.compile_decoding,
             "models": {label: experiment.settings["model"] for label, experiment in experiments.items()},
         }
-        summary = run.write_summary(tables | facts, device)
-        with skipping_figure("bench.png"):
-            draw(DataFrame(tables["training"]), DataFrame(tables["decoding"]), folder)
+        summary = draft.run.write_summary(tables | facts, device)
+        with draft.drawing("bench.png"):
+            draw(DataFrame(tables["training"]), DataFrame(tables["decoding"]), draft.path)
         return summary
 
 
@@ -133,7 +133,7 @@ def _merged(turns: list[Row]) -> Row:
 
 def _require_runnable(experiment: Experiment, device: torch.device) -> None:
     check_settings(experiment)
-    accelerator = str(experiment.settings["trainer"]["accelerator"]).replace("gpu", "cuda")
+    accelerator = str(experiment.config["trainer.accelerator"]).replace("gpu", "cuda")
     require(
         accelerator in ("auto", device.type),
         f"The settings ask for the accelerator {accelerator}, but `bench` would run on {device}. "
@@ -144,7 +144,7 @@ def _require_runnable(experiment: Experiment, device: torch.device) -> None:
 
 def require_precision(experiment: Experiment) -> None:
     require(
-        experiment.settings["trainer"]["precision"] in (None, 32, "32", "32-true", "bf16-mixed"),
+        experiment.config["trainer.precision"] in (None, 32, "32", "32-true", "bf16-mixed"),
         "`bench` takes the precisions 32 and bf16-mixed.",
     )
 
@@ -152,6 +152,6 @@ def require_precision(experiment: Experiment) -> None:
 def _dtype(experiment: Experiment, device: torch.device) -> torch.dtype:
     """The dtype that `fit` would compute in."""
     require_precision(experiment)
-    precision = experiment.settings["trainer"]["precision"]
+    precision = experiment.config["trainer.precision"]
     has_bf16 = device.type == "cuda" and gpu_has_bf16()
     return torch.bfloat16 if precision == "bf16-mixed" or (precision is None and has_bf16) else torch.float32

@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from datamodules.roles import Role
 from lightning_modules.callbacks.training_log import write
 from lightning_modules.decoder_module import DecoderModule
 from studies.diversity.measure import activation_grams, diversity_of, weight_grams
@@ -16,6 +17,8 @@ class HeadDiversity(Callback):
     Args:
         tokens: How many tokens of the first validation sequence the measure from activations uses.
     """
+
+    role = Role.SHOWN
 
     def __init__(self, tokens: int = 512) -> None:
         self.tokens = tokens

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,20 @@ import pandas
 import torch
 from torch import Tensor
 
-from attention import require
+from attention import ConfigError, require
 from datamodules import Batch, Corpus, DataError
 from datamodules.progress import progress, say
 from decoder import Decoder
 from decoder.analysis.hooks import without_logits
 from decoder.check.gate import ONE_PASS
 from decoder.description import skeleton
-from lightning_modules.checkpoints.loading import StoredModel, open_model
+from lightning_modules.experiment.publishing import publishing
 from lightning_modules.experiment.run_folder import RunFolder
-from lightning_modules.experiment.state import state_of
-from lightning_modules.reporting.figures import figure_files, skipping_figure, write_csv
-from studies.diversity.figures import RANK_FIGURES, draw_effective_rank, draw_similarity
+from lightning_modules.models import StoredModel, open_model
+from lightning_modules.records.caveats import UNCHECKED
+from lightning_modules.reporting.figures import write_csv
+from lightning_modules.settings.run_text import held_out_corpus
+from studies.diversity.figures import draw_effective_rank, draw_similarity
 from studies.diversity.measure import activation_grams, diversity_of, weight_grams
 from studies.sweep.plan import PLAN_FILE, Plan
 
@@ -61,7 +64,10 @@ def measure_models(
     run = RunFolder(folder)
     run.require_unused_or("models")
     models = [open_model(target.reference) for target in targets]
-    skipped = [model.check((*ONE_PASS, "forms"), skip_check) for model in models]
+    found = {
+        one.name: model.check((*ONE_PASS, "forms"), skip_check)
+        for one, model in zip(targets, models, strict=True)
+    }
     recurrent = {
         target.name: _recurrent_layers(target, model) for target, model in zip(targets, models, strict=True)
     }
@@ -72,42 +78,40 @@ def measure_models(
         ),
         "Head diversity compares the heads' logits, and every layer here is recurrent.",
     )
-    settings = (
-        {"validation": text, "validation_bytes": 16 * tokens} if text else _text_of(targets[0], models[0])
-    )
+    read, corpus = _text(text, tokens, targets[0].name, models[0])
     rows: list[dict[str, Any]] = []
     similarities: dict[str, dict[int, Tensor]] = {}
-    with run.lock(), run.keeping_earlier(["diversity.csv", *figure_files([*RANK_FIGURES, "similarity"])]):
+    with run.lock(), publishing(folder) as draft:
         for target, model in progress(
             "Measuring heads", list(zip(targets, models, strict=True)), unit="model"
         ):
-            batches = _batches(model, settings, tokens)
+            batches = _batches(model, corpus, tokens)
             trained = _grams(model.load(device), batches)
-            untrained = _grams(Decoder(model.architecture, _seed_of(target)).to(device).eval(), batches)
+            untrained = _grams(Decoder(model.architecture, model.seed).to(device).eval(), batches)
             for (source, layer), gram in trained.items():
-                found, before = diversity_of(gram), diversity_of(untrained[source, layer])
+                now, before = diversity_of(gram), diversity_of(untrained[source, layer])
                 row = {"model": target.name, "layer": layer, "source": source}
-                row |= {kind: getattr(found, kind) for kind in KINDS}
+                row |= {kind: getattr(now, kind) for kind in KINDS}
                 row |= {f"untrained_{kind}": getattr(before, kind) for kind in KINDS} | {"heads": len(gram)}
                 rows.append(row | {"group": target.group, "attention": model.architecture.attention.name})
                 if source == "activations":
-                    similarities.setdefault(target.group, {}).setdefault(layer, found.similarity)
+                    similarities.setdefault(target.group, {}).setdefault(layer, now.similarity)
         table = pandas.DataFrame(rows).astype({"centered": float, "untrained_centered": float})
-        write_csv(table, folder / "diversity.csv")
+        write_csv(table, draft.path / "diversity.csv")
         columns = ["heads", *KINDS, "untrained_uncentered", "untrained_centered"]
         means = table.groupby(["model", "source"], sort=False)[columns].mean().reset_index()
-        read = settings.get("validation") or settings.get("source") or "the standard library"
         inputs = {
             "paths": [target.reference for target in targets],
             "text": read,
             "tokens": tokens,
-            "check_skipped": any(skipped),
+            "check_skipped": any(UNCHECKED in one for one in found.values()),
+            "caveats": {name: one for name, one in found.items() if one},
             "recurrent_layers": {name: layers for name, layers in recurrent.items() if layers},
         }
-        summary = run.write_summary({"models": means.to_dict("records")} | inputs, torch.device(device))
-        with skipping_figure("The diversity figures"):
-            draw_effective_rank(table, folder)
-            draw_similarity(similarities, folder)
+        summary = draft.run.write_summary({"models": means.to_dict("records")} | inputs, torch.device(device))
+        with draft.drawing("The diversity figures"):
+            draw_effective_rank(table, draft.path)
+            draw_similarity(similarities, draft.path)
         return summary
 
 
@@ -116,10 +120,10 @@ def _targets(reference: str) -> Iterator[_Target]:
     if not (folder / PLAN_FILE).is_file():
         yield _Target(reference, reference, reference)
         return
-    for point in Plan.load(folder).points:
-        for seed, name in point.runs.items():
-            if state_of(RunFolder(folder / name)).has_result and RunFolder(folder / name).checkpoint.exists():
-                yield _Target(str(folder / name), f"{point.label} seed={seed}", point.label)
+    for point, run in Plan.load(folder).finished_runs(folder):
+        seeds = {folder / name: seed for seed, name in point.runs.items()}
+        if run.checkpoint.exists():
+            yield _Target(str(run.path), f"{point.label} seed={seeds[run.path]}", point.label)
 
 
 def _recurrent_layers(target: _Target, model: StoredModel) -> list[int]:
@@ -129,31 +133,22 @@ def _recurrent_layers(target: _Target, model: StoredModel) -> list[int]:
     return layers
 
 
-def _seed_of(target: _Target) -> int:
-    """The seed of a run's initial weights."""
-    settings = RunFolder(Path(target.reference)).read_config() or {}
-    seeds = (settings.get("model", {}).get("seed"), settings.get("seed_everything"))
-    return next((seed for seed in seeds if type(seed) is int), 0)
-
-
-def _text_of(target: _Target, model: StoredModel) -> dict[str, Any]:
-    settings = (RunFolder(Path(target.reference)).read_config() or {}).get("data", {})
-    if not settings or "class_path" in settings:
-        return {}
+def _text(text: str | None, tokens: int, name: str, first: StoredModel) -> tuple[str, Corpus]:
+    """Its name, and the text with the first model's tokenizer."""
     try:
-        _batches(model, settings, 2)
-    except DataError as error:
+        if not text and (own := held_out_corpus(first)):
+            return f"the held-out text of {name}", own
+    except (ConfigError, DataError) as error:
         say(f"Measuring on the standard library, since the run's own text cannot be read: {error}")
-        return {}
-    return dict(settings)
-
-
-def _batches(model: StoredModel, settings: dict[str, Any], tokens: int) -> list[Batch]:
-    context = min(model.context, MAX_CONTEXT, tokens)
-    settings = settings | {"context": context, "batch_size": 1, "num_workers": 0}
-    corpus = Corpus(**settings)
-    corpus.use_tokenizer(model.tokenizer)
+    corpus = Corpus(validation=text, validation_bytes=16 * tokens if text else None)
+    corpus.use_tokenizer(first.tokenizer)
     corpus.setup("validate")
+    return text or "the standard library", corpus
+
+
+def _batches(model: StoredModel, text: Corpus, tokens: int) -> list[Batch]:
+    corpus = copy(text.validation_with(model.tokenizer))
+    corpus.context, corpus.batch_size = (context := min(model.context, MAX_CONTEXT, tokens)), 1
     batches = list(itertools.islice(corpus.val_dataloader(), tokens // context))
     for batch in batches if not model.document_mask else ():
         batch["positions"] = torch.arange(context)[None]

@@ -10,10 +10,8 @@ from matplotlib.axes import Axes
 from lightning_modules.reporting.figures import literal, new_figure, save_figure
 from studies.style import Styles, dodged, log_axis, shade, side_legend, with_bars
 
-FIGURES = ("position", "needle")
 
-
-def draw_position(numbers: pandas.DataFrame, styles: Styles, folder: Path) -> Path:
+def draw_position(numbers: pandas.DataFrame, styles: Styles, folder: Path, caveats: str = "") -> Path:
     """From rows of `line`, `start`, `end`, `trained_context`, `quantity`, `mean`, `low` and `high`.
 
     Each quantity gets a panel, with its name on the axis.
@@ -30,10 +28,10 @@ def draw_position(numbers: pandas.DataFrame, styles: Styles, folder: Path) -> Pa
         axes.set(xlabel="position in the document (tokens)", ylabel=quantity)
         log_axis(axes, [4, panel["end"].max()])
     side_legend(row[0])
-    return save_figure(figure, numbers, folder / "position")
+    return save_figure(figure, numbers, folder / "position", caveats)
 
 
-def draw_needles(numbers: pandas.DataFrame, styles: Styles, folder: Path) -> Path:
+def draw_needles(numbers: pandas.DataFrame, styles: Styles, folder: Path, caveats: str = "") -> Path:
     """From rows of `task`, `line`, `length`, `trained_context`, `mean`, `low` and `high`."""
     panels = list(numbers.groupby("task", sort=False))
     figure, row = new_figure(len(panels))
@@ -49,7 +47,7 @@ def draw_needles(numbers: pandas.DataFrame, styles: Styles, folder: Path) -> Pat
         log_axis(axes, panel["length"])
         axes.set_xlim(panel["length"].min() / 1.4, panel["length"].max() * 1.4)
     side_legend(row[0])
-    return save_figure(figure, numbers, folder / "needle")
+    return save_figure(figure, numbers, folder / "needle", caveats)
 
 
 def _mark_training(axes: Axes, contexts: Iterable[int], longest: int) -> None:

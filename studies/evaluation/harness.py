@@ -10,7 +10,9 @@ from typing import Any
 
 from attention import ConfigError, require
 from datamodules.cache import digest
+from datamodules.corpus.held_out import LOSSY_SHARE
 from datamodules.errors import first_line
+from lightning_modules.records import caveats
 from lightning_modules.settings.config_files import suggestion
 from studies.evaluation.settings import NEEDLES, POSITION, QA_SETS, Evaluation
 from studies.evaluation.task import LoadedModel, Row, Score, TaskResult
@@ -18,6 +20,7 @@ from studies.statistics import Interval, share_interval
 
 OWN_TASKS = (POSITION, *NEEDLES, *QA_SETS)
 SAMPLE_KEYS = ("doc_id", "filter", "arguments", "target", "filtered_resps")
+PER_BYTE_OR_WORD = ("bits_per_byte", "byte_perplexity", "word_perplexity")
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class HarnessTasks:
 
         settings = self.settings
         found = simple_evaluate(
-            HarnessModel(model, max_length := settings.usual_context(model.context)),
+            asked := HarnessModel(model, settings.usual_context(model.context)),
             tasks=settings.harness_tasks,
             task_manager=_task_manager(tuple(settings.harness_tasks), tuple(settings.include_path)),
             num_fewshot=settings.shots,
@@ -44,7 +47,7 @@ class HarnessTasks:
             bootstrap_iters=1000,
         )
         # The harness returns results on the first rank only.
-        results = [_result(task, found, max_length) for task in (found["results"] if found else ())]
+        results = [_result(task, found, asked) for task in (found["results"] if found else ())]
         return [result for result in results if result.scores]
 
 
@@ -83,14 +86,18 @@ def _task_manager(tasks: tuple[str, ...], include_path: tuple[str, ...]) -> Any:
     return manager
 
 
-def _result(task: str, found: dict[str, Any], max_length: int) -> TaskResult:
+def _result(task: str, found: dict[str, Any], asked: Any) -> TaskResult:
     """A task's or a group's scores. The harness spells a key as `acc,none`: a metric and its filter."""
     values, directions, scores = found["results"][task], found["higher_is_better"].get(task, {}), []
     members = _members(task, found)
     samples = [sample for member in members for sample in found["samples"][member]]
+    cut = sum(len(asked.cut[member]) for member in members)
+    lost = max((share for member in members if (share := asked.lost.get(member, 0)) > LOSSY_SHARE), default=0)
     for key, value in values.items():
         metric, comma, applied = key.partition(",")
-        if comma and not metric.endswith("_stderr") and isinstance(value, int | float):
+        if lost and metric in PER_BYTE_OR_WORD:
+            scores.append(Score(key.removesuffix(",none"), math.nan, None, directions.get(metric)))
+        elif comma and not metric.endswith("_stderr") and isinstance(value, int | float):
             each = [sample.get(metric) for sample in samples if sample["filter"] == applied]
             interval = _interval(value, values.get(f"{metric}_stderr,{applied}"), each)
             scores.append(Score(key.removesuffix(",none"), float(value), interval, directions.get(metric)))
@@ -98,13 +105,17 @@ def _result(task: str, found: dict[str, Any], max_length: int) -> TaskResult:
     details = {
         "shots": found["n-shot"].get(task),
         "version": found["versions"].get(task),
-        "max_length": max_length,
+        "max_length": asked.max_length,
+        "shortened": cut,
     }
     rows: list[Row] = [
         {key: one[key] for key in (*SAMPLE_KEYS, *one["metrics"])} for one in found["samples"].get(task, ())
     ]
     examples = sum(found["n-samples"][member]["effective"] for member in members)
-    return TaskResult(task, examples, posed, scores, details, rows)
+    posed = digest([posed, asked.max_length]) if cut else posed
+    return TaskResult(
+        task, examples, posed, asked.max_length, scores, details, rows, caveats.cut(cut) | caveats.lossy(lost)
+    )
 
 
 def _interval(value: float, error: object, each: list[Any]) -> Interval | None:

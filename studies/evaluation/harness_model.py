@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
+import numpy as np
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from attention import require
+from datamodules.corpus.held_out import lost_share
 from decoder import Sampling
 from decoder.generation.scoring import Likelihood, batches_of, score
 from lightning_modules.inference.completion import complete
@@ -23,11 +25,17 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     Args:
         max_length: The most tokens that it reads at once. A longer context loses its start.
+
+    Attributes:
+        cut: For each task, the examples whose context did.
+        lost: For each task of perplexity, the share of its text that the tokenizer loses.
     """
 
     def __init__(self, model: LoadedModel, max_length: int) -> None:
         super().__init__()
         self.loaded, self.max_length = model, max_length
+        self.cut, self.lost = defaultdict[str, set[int]](set), dict[str, float]()
+        self._too_long: list[bool] = []
 
     @property
     def eot_token_id(self) -> int:
@@ -49,7 +57,13 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [*self.loaded.tokenizer.prefix_ids, *ids]
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
-        return list(super().loglikelihood(requests, disable_tqdm=True))
+        found = list(super().loglikelihood(requests, disable_tqdm=True))
+        self._count_cut(requests)
+        return found
+
+    def _count_cut(self, requests: Sequence[Any]) -> None:
+        for request in compress(requests, self._too_long):
+            self.cut[request.task_name].add(request.doc_id)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """Spaces at the end of a context move to the continuation, which may leave it empty."""
@@ -57,10 +71,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return before or [self.prefix_token_id], after
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        self._too_long = [len(context) + len(more) > self.max_length + 1 for _, context, more in requests]
         found = self._score("log-likelihoods", [(context, more) for _, context, more in requests])
         return [(-one.nats, one.greedy) for one in found]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
+        tokenizer = self.loaded.tokenizer
+        for task in {request.task_name for request in requests}:
+            texts = [one.args[0] for one in requests if one.task_name == task and one.args[0].strip()]
+            self.lost[task] = lost_share(texts, tokenizer, (np.array(tokenizer.encode(one)) for one in texts))
         windows = [
             list(
                 get_rolling_token_windows(
@@ -99,6 +118,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         for indices in alike.values():
             contexts = [requests[index].args[0] for index in indices]
             texts |= zip(indices, self._generate(contexts, requests[indices[0]].args[1]), strict=True)
+            self._count_cut([requests[index] for index in indices])
         return [texts[index] for index in range(len(requests))]
 
     def _generate(self, contexts: list[str], given: dict[str, Any]) -> list[str]:
@@ -112,9 +132,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             f"The task generates up to {room} tokens, and {model.name}'s context is {self.max_length}. "
             "Lower max_gen_toks in a copy of the task.",
         )
-        prompts = [
-            (self.tok_encode(text) or [self.prefix_token_id])[room - self.max_length :] for text in contexts
-        ]
+        whole = [self.tok_encode(text) or [self.prefix_token_id] for text in contexts]
+        self._too_long = [len(ids) > self.max_length - room for ids in whole]
+        prompts = [ids[room - self.max_length :] for ids in whole]
 
         def write(batch: Sequence[int]) -> list[str]:
             sampling, asked = Sampling(**sampled, seed=batch[0]), [prompts[index] for index in batch]

@@ -43,27 +43,33 @@ class Haystack:
     length: int
     depth: float
     number: str
-    ids: list[int]
+    text: str
 
 
 @dataclass(frozen=True)
 class Needles:
     task: str
     haystacks: list[Haystack]
+    prompts: list[list[int]]
 
     @classmethod
-    def of(cls, task: str, tokenizer: Tokenizer, trained_context: int, settings: Evaluation) -> "Needles":
-        """At an eighth, a quarter, a half and all of the context, where the needles fit."""
+    def of(
+        cls, task: str, tokenizers: Sequence[Tokenizer], trained_context: int, settings: Evaluation
+    ) -> list["Needles"]:
+        """The same prompts for each tokenizer: at an eighth, a quarter, a half and all of the context."""
         context, trials = settings.long_context(trained_context), settings.limit or TRIALS
         haystacks: list[Haystack] = []
         for length in (context // 8, context // 4, context // 2, context):
-            made = [_haystack(tokenizer, NEEDLES[task], length, trial) for trial in range(trials)]
+            made = [_haystack(tokenizers, NEEDLES[task], length, trial) for trial in range(trials)]
             haystacks += filter(None, made) if all(made) else []
         require(haystacks, f"The task {task} does not fit {context} tokens. Raise `context`.")
-        return cls(task, haystacks)
+        return [
+            cls(task, haystacks, [encode_prompt(one, stack.text) for stack in haystacks])
+            for one in tokenizers
+        ]
 
     def __call__(self, model: LoadedModel) -> list[TaskResult]:
-        prompts = [haystack.ids for haystack in self.haystacks]
+        prompts = self.prompts
 
         def write(batch: Sequence[int]) -> list[str]:
             asked = [prompts[index] for index in batch]
@@ -74,9 +80,11 @@ class Needles:
 
         batches = batches_of(prompts, [()] * len(prompts), model.batch_tokens)
         samples = [
-            {"length": one.length, "depth": one.depth, "prompt_tokens": len(one.ids), "number": one.number}
+            {"length": one.length, "depth": one.depth, "prompt_tokens": len(ids), "number": one.number}
             | {"prediction": text, "correct": one.number in text}
-            for one, text in zip(self.haystacks, model.in_batches(self.task, batches, write), strict=True)
+            for one, ids, text in zip(
+                self.haystacks, prompts, model.in_batches(self.task, batches, write), strict=True
+            )
         ]
         lengths = []
         for length, rows in groupby(samples, lambda row: row["length"]):
@@ -88,10 +96,12 @@ class Needles:
         score = Score("accuracy", sum(right) / len(right), share_interval(right), higher_is_better=True)
         posed = digest([self.task, [(one.length, one.depth, one.number) for one in self.haystacks]])
         details = {"trained_context": model.context, "lengths": lengths}
-        return [TaskResult(self.task, len(samples), posed, [score], details, samples)]
+        return [
+            TaskResult(self.task, len(samples), posed, self.haystacks[-1].length, [score], details, samples)
+        ]
 
 
-def _haystack(tokenizer: Tokenizer, needles: int, length: int, trial: int) -> Haystack | None:
+def _haystack(tokenizers: Sequence[Tokenizer], needles: int, length: int, trial: int) -> Haystack | None:
     """The keys and numbers depend on the trial and the length, so every model gets the same."""
     generator, depth = random.Random(f"{needles} {length} {trial}"), DEPTHS[trial % len(DEPTHS)]
     keys = [
@@ -101,13 +111,16 @@ def _haystack(tokenizer: Tokenizer, needles: int, length: int, trial: int) -> Ha
     numbers = [str(number) for number in generator.sample(range(10**6, 10**7), needles)]
     depths = [depth, *(generator.random() for _ in keys[1:])]
 
-    def prompt(sentences: int) -> list[int]:
+    def prompt(sentences: int) -> str:
         parts = list(islice(cycle(FILLER), sentences))
         # The deepest first, so that each insertion leaves the places of the others as they are.
         for share, key, number in sorted(zip(depths, keys, numbers, strict=True), reverse=True):
             parts.insert(round(share * sentences), NEEDLE.format(key=key, number=number))
-        return encode_prompt(tokenizer, " ".join(parts) + QUESTION.format(key=keys[0]))
+        return " ".join(parts) + QUESTION.format(key=keys[0])
+
+    def size(sentences: int) -> int:
+        return max(len(encode_prompt(tokenizer, prompt(sentences))) for tokenizer in tokenizers)
 
     # A sentence has at least four tokens.
-    fitting = bisect_right(range(length // 4 + 1), length - NEW_TOKENS, key=lambda n: len(prompt(n))) - 1
+    fitting = bisect_right(range(length // 4 + 1), length - NEW_TOKENS, key=size) - 1
     return None if fitting < 0 else Haystack(length, depth, numbers[0], prompt(fitting))

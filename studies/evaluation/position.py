@@ -1,7 +1,7 @@
 """Loss by position, up to and beyond the training context, on the same documents at every position."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from attention import require
 from datamodules import Corpus
 from datamodules.cache import digest
+from datamodules.tokenizer.streaming import Integers
 from decoder.generation.scoring import batches_of
+from lightning_modules.records.caveats import Caveats
 from studies.evaluation.settings import POSITION, Evaluation
 from studies.evaluation.task import LoadedModel, Row, Score, TaskResult
 from studies.statistics import mean_interval
@@ -36,18 +38,24 @@ class LossByPosition:
     opening: tuple[int, ...]
     passages: bool
     available: int
+    caveats: Caveats = field(default_factory=dict)
 
     @classmethod
-    def of(cls, corpus: Corpus, trained_context: int, settings: Evaluation) -> "LossByPosition":
-        """From the validation text of a corpus that is set up."""
-        documents, context = corpus.validation_documents(), settings.long_context(trained_context)
-        lengths = sorted(map(len, documents), reverse=True)
-        if passages := len(documents) == 1:
+    def of(
+        cls, corpora: Sequence[Corpus], trained_context: int, settings: Evaluation
+    ) -> list["LossByPosition"]:
+        """From one validation text, set up with each model's tokenizer. All get the same documents."""
+        each, context = (
+            [one.validation_documents() for one in corpora],
+            settings.long_context(trained_context),
+        )
+        lengths = sorted((min(map(len, same)) for same in zip(*each, strict=False)), reverse=True)
+        if passages := len(lengths) == 1:
             context = settings.context or min(context, max(lengths[0] // FEWEST_DOCUMENTS, 2))
-            documents = [documents[0][start : start + context] for start in range(0, lengths[0], context)]
+            each = _passages(corpora, context)
         elif not settings.context:
             context = max(min(context, lengths[:FEWEST_DOCUMENTS][-1]), 2)
-        long = [document for document in documents if len(document) >= context]
+        long = [same for same in zip(*each, strict=False) if min(map(len, same)) >= context]
         require(
             long,
             f"Loss by position needs documents of {context:,} tokens, and the longest has {lengths[0]:,}. "
@@ -56,8 +64,9 @@ class LossByPosition:
         picked = (
             np.linspace(0, len(long) - 1, min(len(long), settings.limit or DOCUMENTS)).round().astype(int)
         )
-        rows = np.stack([long[index][:context] for index in picked]).astype(np.int64)
-        return cls(rows, corpus.tokenizer.prefix_ids or (corpus.tokenizer.eos_id,), passages, len(long))
+        rows = np.array([[ids[:context] for ids in long[index]] for index in picked], np.int64)
+        openings = [one.tokenizer.prefix_ids or (one.tokenizer.eos_id,) for one in corpora]
+        return [cls(rows[:, n], opening, passages, len(long)) for n, opening in enumerate(openings)]
 
     def __call__(self, model: LoadedModel) -> list[TaskResult]:
         count, context = self.rows.shape
@@ -65,7 +74,13 @@ class LossByPosition:
         losses = np.stack(model.in_batches(POSITION, batches, lambda batch: self._losses(model, batch)))
         parts = {"loss_within": losses[:, : model.context], "loss_beyond": losses[:, model.context :]}
         scores = [
-            Score(name, float(part.mean()), mean_interval(part.mean(axis=1)), higher_is_better=False)
+            Score(
+                name,
+                float(part.mean()),
+                mean_interval(part.mean(axis=1)),
+                higher_is_better=False,
+                per_token=True,
+            )
             for name, part in parts.items()
             if part.size
         ]
@@ -81,7 +96,7 @@ class LossByPosition:
             for ids, nats in zip(self.rows.tolist(), losses.tolist(), strict=True)
         ]
         measured = digest([self.rows.tolist(), min(model.context, context)])
-        return [TaskResult(POSITION, count, measured, scores, details, samples)]
+        return [TaskResult(POSITION, count, measured, context, scores, details, samples, self.caveats)]
 
     @torch.no_grad()
     def _losses(self, model: LoadedModel, batch: Sequence[int]) -> np.ndarray:
@@ -91,6 +106,19 @@ class LossByPosition:
         hidden = decoder.hidden(inputs)[:, len(self.opening) - 1 :]
         losses = decoder.token_losses(hidden.flatten(0, 1), targets.flatten())
         return losses.view_as(targets).double().cpu().numpy()
+
+
+def _passages(corpora: Sequence[Corpus], context: int) -> list[list[Integers]]:
+    """Of a text that is one document. The coarsest tokenizer cuts it, so that all reach the context."""
+    coarsest = min(corpora, key=lambda one: len(one.validation_documents()[0]))
+    ids = coarsest.validation_documents()[0]
+    own = [ids[start : start + context] for start in range(0, len(ids), context)]
+
+    def encoded(corpus: Corpus) -> list[Integers]:
+        return [np.array(corpus.tokenizer.encode(coarsest.tokenizer.decode(one.tolist()))) for one in own]
+
+    same = coarsest.tokenizer.to_dict()
+    return [own if one.tokenizer.to_dict() == same else encoded(one) for one in corpora]
 
 
 def _edges(context: int, trained_context: int) -> list[int]:

@@ -9,6 +9,7 @@ from datamodules.qa import named_sets
 from datamodules.qa.scoring import METRICS
 from decoder.generation.scoring import batches_of
 from lightning_modules.inference.answering import Answer, ScoredAnswers, answer
+from lightning_modules.records.caveats import of_results
 from lightning_modules.settings.config_files import read_config
 from studies.evaluation.settings import Evaluation
 from studies.evaluation.task import LoadedModel, Score, TaskResult
@@ -45,9 +46,33 @@ class QuestionTask:
         scored = ScoredAnswers(prompts, answers, self.questions.rule, self.trained_on)
         summary, data = scored.summary(), self.questions.summary()
         scores = [
-            Score(name, summary.pop(name), tuple(summary.pop(f"{name}_ci95")), name in METRICS)
+            Score(
+                name,
+                summary.pop(name),
+                tuple(summary.pop(f"{name}_ci95")),
+                name in METRICS,
+                name not in METRICS,
+            )
             for name in (*METRICS, "answer_ppl")
         ]
         # A perplexity is for each token, so the golds' tokens count too.
-        posed = digest([data["validation_digest"], self.questions.shots, [one.answer for one in prompts]])
-        return [TaskResult(self.name, len(prompts), posed, scores, summary | {"data": data}, scored.rows)]
+        posed = [data["validation_digest"], self.questions.shots, [one.answer for one in prompts]]
+        if altered := [
+            [n, one.shortened, row["trained_on"]]
+            for n, (one, row) in enumerate(zip(prompts, scored.rows, strict=True))
+            if one.shortened or row["trained_on"]
+        ]:
+            posed += [altered, self.questions.context]
+        details = summary | {"data": data}
+        return [
+            TaskResult(
+                self.name,
+                summary["examples"],
+                digest(posed),
+                self.questions.context,
+                scores,
+                details,
+                scored.rows,
+                of_results(details),
+            )
+        ]

@@ -25,8 +25,8 @@ class Evaluation:
             any task of lm-evaluation-harness. harness:NAME picks the harness's where both have the name.
         limit: The most examples of a task: documents, needles at each length, or questions.
         context: The most tokens that a model reads at once. By default, position and needle go to four times
-            the training context, up to 4,096. The other tasks never go beyond the model's context.
-        text: A file or folder of long documents, for position. By default a run's validation text.
+            the shortest training context, up to 4,096. The other tasks never go beyond that context.
+        text: A file or folder of long documents, for position. By default the first run's held-out text.
         shots: Solved examples before each question. By default none, or what the harness's task says.
         include_path: Folders with YAML files of your own tasks for the harness.
         batch_tokens: About how many tokens a device takes at once. By default 2,048, or 32,768 on a GPU.

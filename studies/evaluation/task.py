@@ -8,6 +8,7 @@ from datamodules import Tokenizer
 from datamodules.progress import progress
 from decoder import Decoder
 from lightning_modules.distributed.ranks import all_gather_objects
+from lightning_modules.records.caveats import Caveats
 from studies.statistics import Interval
 
 Answer = TypeVar("Answer")
@@ -19,7 +20,7 @@ class LoadedModel:
     """A model on this rank's device.
 
     Attributes:
-        context: The length of the sequences that it was trained on.
+        context: The shortest that any model of the evaluation was trained on.
         batch_tokens: About how many tokens it takes at once.
     """
 
@@ -50,6 +51,7 @@ class Score:
     value: float
     ci95: Interval | None
     higher_is_better: bool | None
+    per_token: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class TaskResult:
 
     Attributes:
         digest: Identifies the examples and how they were posed. Only scores with equal ones are paired.
+        context: The most tokens that were read at once.
         details: Further entries for the summary.
         samples: A row for each example.
     """
@@ -65,9 +68,11 @@ class TaskResult:
     task: str
     examples: int
     digest: str
+    context: int
     scores: list[Score]
     details: Row = field(default_factory=dict)
     samples: list[Row] = field(default_factory=list)
+    caveats: Caveats = field(default_factory=dict)
 
 
 Work = Callable[[LoadedModel], list[TaskResult]]

@@ -39,8 +39,10 @@ class Findings:
 
 
 def analyse(model: StagedModel, prompts: Sequence[Prompt], trained_on: Collection[int]) -> Findings:
-    settings, samples = model.settings, model.answers(prompts)
-    findings = Findings(_counts(samples, trained_on), pandas.DataFrame(map(_row, samples)))
+    unseen = [prompt for prompt in prompts if prompt.example.digest not in trained_on]
+    settings, samples = model.settings, model.answers(unseen)
+    altered = {"trained_on": len(prompts) - len(unseen), "shortened": sum(one.shortened for one in unseen)}
+    findings = Findings(_counts(samples) | altered, pandas.DataFrame(map(_row, samples)))
     usable = [sample for sample in samples if sample.replay]
     right = np.array([sample.right for sample in usable], dtype=bool)
     related = related_groups([sample.example for sample in usable], settings.seed)
@@ -55,7 +57,7 @@ def analyse(model: StagedModel, prompts: Sequence[Prompt], trained_on: Collectio
     return findings
 
 
-def _counts(samples: Sequence[LabelledAnswer], trained_on: Collection[int]) -> dict[str, Any]:
+def _counts(samples: Sequence[LabelledAnswer]) -> dict[str, Any]:
     left_out = Counter((sample.left_out, sample.right) for sample in samples if sample.left_out)
     right = [sample for sample in samples if sample.right]
     return {
@@ -67,7 +69,6 @@ def _counts(samples: Sequence[LabelledAnswer], trained_on: Collection[int]) -> d
             is_right(s.answer[slice(*s.answer_span)], s.example.answers) for s in right if s.answer_span
         ),
         "cut_off": sum(sample.cut_off for sample in samples),
-        "trained_on": sum(sample.example.digest in trained_on for sample in samples),
         "left_out": {
             why: {"right": left_out[why, True], "wrong": left_out[why, False]} for why, _ in left_out
         },

@@ -16,15 +16,16 @@ from datamodules.qa.prompts import Prompt
 from decoder.analysis.hooks import with_logits
 from decoder.check.gate import BATCHED_DECODING, BATCHES
 from decoder.description import skeleton
-from lightning_modules.checkpoints.loading import StoredModel, open_model
-from lightning_modules.checkpoints.settings import flatten
 from lightning_modules.distributed.launch import launch
+from lightning_modules.experiment.publishing import publishing
 from lightning_modules.experiment.run_folder import RunFolder
-from lightning_modules.reporting.figures import figure_files, write_csv
-from lightning_modules.reporting.wandb_log import WandbLog, default_project
+from lightning_modules.loggers import WandbLog, default_project
+from lightning_modules.models import StoredModel, open_model
+from lightning_modules.records.caveats import UNCHECKED, Caveats, of_results
+from lightning_modules.reporting.figures import write_csv
+from lightning_modules.settings.plain import flatten
 from studies.pathways.analysis import Findings, analyse
 from studies.pathways.model import StagedModel
-from studies.pathways.report.figures import FIGURES
 from studies.pathways.report.page import write_report
 from studies.pathways.settings import Settings
 from studies.pathways.stages import Stages
@@ -42,7 +43,9 @@ def run_pathways(settings: Settings, run_dir: str | None = None) -> tuple[Path, 
     for name, model in models.items():
         with_logits(skeleton(model.architecture), None, f"The pathways study of {name}")
     checks = BATCHES + BATCHED_DECODING
-    skipped = [model.check(checks, settings.skip_check, settings.precision) for model in models.values()]
+    found = {
+        name: model.check(checks, settings.skip_check, settings.precision) for name, model in models.items()
+    }
     prompts = _prompts(settings, models)
     folder = RunFolder.at(run_dir, "pathways")
     folder.require_unused_or("datasets")
@@ -61,8 +64,10 @@ def run_pathways(settings: Settings, run_dir: str | None = None) -> tuple[Path, 
             del decoder, staged  # Free this model's memory before the next one loads.
         if not fabric.is_global_zero:
             return folder.path, None
-        with folder.keeping_earlier(["report.html", "samples.parquet", *figure_files(["delta_p", *FIGURES])]):
-            return folder.path, _write_results(findings, settings, folder, fabric.device, any(skipped))
+        with publishing(folder.path) as draft:
+            return folder.path, _write_results(
+                findings, settings, folder.path, draft.run, fabric.device, found
+            )
 
 
 def _prompts(settings: Settings, models: dict[str, StoredModel]) -> dict[str, dict[str, list[Prompt]]]:
@@ -77,15 +82,18 @@ def _prompts(settings: Settings, models: dict[str, StoredModel]) -> dict[str, di
             questions.use_tokenizer(model.tokenizer)
             questions.fit_to(model.context, settings.max_new_tokens)
             prompts[name][dataset] = questions.prompts()
+            unseen = any(one.digest not in model.trained_on for one in questions.examples())
+            require(unseen, f"{name} was fine-tuned on every question of {dataset}. Choose other questions.")
     return prompts
 
 
 def _write_results(
     findings: dict[tuple[str, str], Findings],
     settings: Settings,
+    home: Path,
     folder: RunFolder,
     device: torch.device,
-    check_skipped: bool,
+    found: dict[str, Caveats],
 ) -> dict[str, Any]:
     def joined(parts: dict[tuple[str, str], pandas.DataFrame], first: list[str]) -> pandas.DataFrame:
         named = [part.assign(model=model, dataset=dataset) for (model, dataset), part in parts.items()]
@@ -102,7 +110,8 @@ def _write_results(
     write_csv(tables["delta_p"], folder.path / "delta_p.csv")
     models: dict[str, dict[str, Any]] = {name: {} for name in settings.models}
     for (model, dataset), one in findings.items():
-        models[model][dataset] = one.summary
+        models[model][dataset] = one.summary | {"caveats": found[model] | of_results(one.summary)}
+    check_skipped = any(UNCHECKED in one for one in found.values())
     finding, figures = write_report(folder.path, models, tables, samples, settings)
     results = {
         "finding": finding,
@@ -113,9 +122,9 @@ def _write_results(
     summary = folder.write_summary(results | {"settings": asdict(settings)}, device)
     if settings.wandb:
         log = WandbLog(
-            folder.path,
+            home,
             project=default_project(),
-            name=folder.path.resolve().name,
+            name=home.resolve().name,
             job_type="pathways",
             config=asdict(settings) | {"check_skipped": check_skipped},
         )

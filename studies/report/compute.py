@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from lightning_modules.records.caveats import OVERLAP
 from studies.report.results import PointResults, SweepResults
 from studies.statistics import Interval, PowerLaw, fit_power_law
 from studies.sweep.plan import Point
@@ -70,7 +71,8 @@ def fit_ladders(results: SweepResults) -> list[Ladder]:
     """Empty unless several arms have three sizes that span a factor of two in compute."""
     lines = defaultdict(list)
     for one in results.finished if results.same_tokens else ():
-        lines[line_of(one.point)].append(one)
+        if OVERLAP not in one.caveats:
+            lines[line_of(one.point)].append(one)
     ladders = []
     for label, points in lines.items():
         points.sort(key=lambda one: flops_of(one.point))

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_modules.experiment.run_folder import RunFolder
-from lightning_modules.experiment.state import FAILED, RunState, state_of
+import pandas
+
+from lightning_modules.experiment.state import FAILED
 from studies.report.compute import Ladder, fit_ladders
 from studies.report.finding import finding
 from studies.report.results import ACCURACY, SweepResults
 from studies.report.scaling import Scaling, fit_scaling
-from studies.report.scores import Scores
+from studies.report.scores import RunScores, Scores
 from studies.report.setup import setup
 from studies.report.tables import different_settings, problem_rows
 from studies.report.trials import Trial, read_trials
-from studies.sweep.measurements import bench_folder
-from studies.sweep.plan import RECALL_FOLDER
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,6 @@ class Evidence:
 
     Attributes:
         settings: Each point's value of each setting that differs between them.
-        timing: How the sweep's `bench` has ended, and its summary once it has one.
-        recall: That of the sweep's `recall`.
     """
 
     results: SweepResults
@@ -34,25 +31,17 @@ class Evidence:
     scaling: Scaling | None
     ladders: list[Ladder]
     settings: dict[str, dict[str, Any]]
-    timing: tuple[RunState, dict[str, Any]] | None
-    recall: "Evidence | None"
 
     @classmethod
-    def of(cls, results: SweepResults) -> "Evidence":
-        plan, folder, timing = results.plan, results.folder, None
-        if plan.bench is not None:
-            state = state_of(timed := RunFolder(folder / bench_folder(plan)))
-            timing = state, timed.read_summary() if state.has_result else {}
+    def of(cls, results: SweepResults, measured: Sequence[RunScores] = ()) -> "Evidence":
         on_text = results.quantity != ACCURACY
         return cls(
             results,
             read_trials(results),
-            Scores.of(results),
+            Scores.of(results, measured),
             fit_scaling(results) if on_text else None,
             fit_ladders(results) if on_text else [],
             different_settings(results),
-            timing,
-            cls.of(SweepResults.of(plan.recall, folder / RECALL_FOLDER)) if plan.recall else None,
         )
 
     @property
@@ -60,17 +49,26 @@ class Evidence:
         return finding(self.results, self.scaling)
 
     def problems(self, prefix: str = "") -> list[Sequence[str]]:
-        rows = problem_rows(self.results, self.trials, self.scores, prefix)
-        if self.timing and self.timing[0].reason:
-            rows.append(("speed", "", self.timing[0].name, self.timing[0].reason))
-        return rows + (self.recall.problems("recall: ") if self.recall else [])
+        return problem_rows(self.results, self.trials, prefix)
 
     @property
     def failed(self) -> bool:
         states = [state for one in self.results.points for state in one.states.values()]
-        states += [*(trial.state for trial in self.trials), *self.scores.states.values()]
-        states += [self.timing[0]] if self.timing else []
-        return any(state.name == FAILED for state in states) or bool(self.recall and self.recall.failed)
+        return any(state.name == FAILED for state in (*states, *(trial.state for trial in self.trials)))
+
+    def table(self) -> pandas.DataFrame:
+        """A row for each run, with its scores and their caveats."""
+        table, rows = self.results.table(), []
+        for one, seed in [(point, seed) for point in self.results.points for seed in point.states]:
+            scores = self.scores.of_run(one, seed)
+            found = [
+                one.summaries.get(seed, {}).get("caveats", {}),
+                *(score.caveats for score in scores.values()),
+            ]
+            said = dict.fromkeys(sentence for caveats in found for sentence in caveats.values())
+            rows.append({name: score.value for name, score in scores.items()} | {"caveats": " ".join(said)})
+        added = pandas.DataFrame(rows, dtype=object)
+        return table.join(added[[name for name in added if name not in table]])
 
     def summary(self) -> dict[str, Any]:
         results, points = self.results, []
@@ -84,7 +82,7 @@ class Evidence:
         summary = {
             "finding": self.finding,
             "baseline": results.plan.baseline,
-            "check_skipped": any(one.check_skipped for one in results.points),
+            "check_skipped": any(point["check_skipped"] for point in points),
             "setup": " ".join(setup(results)),
             "compared_by": results.quantity.key,
             "points": points,
@@ -93,7 +91,4 @@ class Evidence:
             "runs_left_out": results.runs_of_other_plans(),
         }
         summary |= self.scaling.summary() if self.scaling else {}
-        summary |= {"sizes": [ladder.summary() for ladder in self.ladders]} if self.ladders else {}
-        if self.timing and (timed := self.timing[1]):
-            summary["bench"] = {key: timed[key] for key in ("training", "decoding", "out_of_memory")}
-        return summary | ({"recall": self.recall.summary()} if self.recall else {})
+        return summary | ({"sizes": [ladder.summary() for ladder in self.ladders]} if self.ladders else {})

@@ -1,8 +1,10 @@
 """What a sweep found, in one sentence."""
 
+from collections import defaultdict
 from dataclasses import astuple
 
 from lightning_modules.experiment.state import DIVERGED, FAILED, FINISHED, STOPPED_EARLY
+from lightning_modules.records.caveats import OVERLAP
 from studies.report.results import ACCURACY, SweepResults
 from studies.report.scaling import Scaling
 from studies.sweep.plan import axis_name
@@ -14,8 +16,11 @@ def finding(results: SweepResults, scaling: Scaling | None) -> str:
     sentence = (
         _about_shape(results, scaling) if scaling and not scaling.increases.empty else _about_arms(results)
     )
-    unchecked = ", ".join(dict.fromkeys(one.point.attention for one in results.points if one.check_skipped))
-    warning = f" This may be wrong: --skip_check left {unchecked} unchecked." if unchecked else ""
+    points = defaultdict(list)
+    for one in results.points:
+        for kind, said in one.caveats.items():
+            points[said + " Overlap gets no verdict." * (kind == OVERLAP)].append(one.point.label)
+    warning = "".join(f" {listed(labels)}: {said}" for said, labels in points.items())
     if at_edge := [one.point.label for one in results.points if one.point.lr_at_edge]:
         warning += f" The best learning rate may lie beyond those tried for {listed(at_edge)}."
     return f"{sentence}{_caveat(results)}.{warning}"
@@ -35,7 +40,7 @@ def _about_arms(results: SweepResults) -> str:
         value = results.points[0].mean(key)
         return f"{baseline} reaches a {quantity} of {value:.3f}{_noise(results, key, unit)}"
     if not compared:
-        return f"No point has a finished run that pairs with one of {baseline}, by seed and validation text"
+        return f"No finished run pairs with one of {baseline}, by its seed and an unseen validation text"
     best, gap = (max if results.quantity == ACCURACY else min)(compared, key=lambda pair: pair[1].mean)
     if all(found.interval is None for _, found in compared):
         side = "below" if gap.mean < 0 else "above"

@@ -9,8 +9,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 import pandas
+from matplotlib.figure import Figure
 
 from attention import ConfigError
+from lightning_modules.experiment.publishing import Draft
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import (
     DIVERGED,
@@ -20,6 +22,10 @@ from lightning_modules.experiment.state import (
     RunState,
     state_of,
 )
+from lightning_modules.migrations.folders import with_texts_told
+from lightning_modules.records.caveats import OVERLAP, UNCHECKED, Caveats, footnote, unchecked
+from lightning_modules.records.record import HELD_OUT, Record
+from lightning_modules.reporting.figures import save_figure
 from lightning_modules.reporting.metrics_file import read_metrics
 from studies.report.difference import UNTESTED, Difference, corrected
 from studies.style import Styles, line_styles
@@ -30,17 +36,7 @@ from studies.sweep.tuning import criterion
 NOT_RESULTS = ("format", "kernel_reason", "command")
 # The column `status` has fewer values than `state`.
 STATUS = {STOPPED_EARLY: "finished", INTERRUPTED: "unfinished"}
-# What picks the validation text, for plans that have no digest of it.
-TEXT_SETTINGS = (
-    "validation",
-    "validation_split",
-    "validation_bytes",
-    "column",
-    "documents",
-    "subset",
-    "revision",
-)
-HELD_OUT_SETTINGS = ("source", "train", "split", "holdout", "limit", "seed")
+OTHER_TEXT = "other validation text"
 PLATEAU_MARGIN = 0.03
 FIT_KEYS = ("attention", "kernel", "steps", "tokens", "val_loss", "val_ppl", "val_bpb", "tokens_per_second")
 
@@ -70,11 +66,13 @@ class PointResults:
     Attributes:
         states: How each seed's run ended.
         summaries: The summary of each finished seed.
+        records: And its record.
     """
 
     point: Point
     states: dict[int, RunState]
     summaries: dict[int, dict[str, Any]]
+    records: dict[int, Record]
 
     def values(self, key: str) -> list[float]:
         return [summary[key] for summary in self.summaries.values() if summary.get(key) is not None]
@@ -92,8 +90,16 @@ class PointResults:
         return max(self.values("val_loss")) / min(self.values("val_loss")) - 1
 
     @property
-    def check_skipped(self) -> bool:
-        return self.point.check_skipped or any(self.values("check_skipped"))
+    def caveats(self) -> Caveats:
+        found = {
+            kind: said for run in self.summaries.values() for kind, said in run.get("caveats", {}).items()
+        }
+        return unchecked(self.point.check_skipped) | found
+
+    @property
+    def texts(self) -> set[str | None]:
+        """The digests of what its runs were validated on."""
+        return {record.inputs.get(HELD_OUT) for record in self.records.values()}
 
     @property
     def on_plateau(self) -> int:
@@ -107,23 +113,52 @@ class PointResults:
 
 @dataclass(frozen=True)
 class SweepResults:
+    """`draft` is where the report's files go."""
+
     folder: Path
     plan: Plan
     points: list[PointResults]
+    draft: Draft
 
     @classmethod
-    def read(cls, folder: Path) -> "SweepResults":
-        return cls.of(Plan.load(folder), folder)
-
-    @classmethod
-    def of(cls, plan: Plan, folder: Path) -> "SweepResults":
+    def of(cls, plan: Plan, folder: Path, draft: Draft) -> "SweepResults":
+        runs = {name: RunFolder(folder / name) for point in plan.points for name in point.runs.values()}
+        states = {name: state_of(run) for name, run in runs.items()}
+        finished = [name for name in runs if states[name].has_result]
+        records = dict(
+            zip(
+                finished,
+                with_texts_told([runs[one].read_record() or Record() for one in finished]),
+                strict=True,
+            )
+        )
         points = []
         for point in plan.points:
-            states = {seed: state_of(RunFolder(folder / run)) for seed, run in point.runs.items()}
-            finished = [seed for seed, state in states.items() if state.has_result]
-            summaries = {seed: RunFolder(folder / point.runs[seed]).read_summary() for seed in finished}
-            points.append(PointResults(point, states, summaries))
-        return cls(folder, plan, points)
+            own = {seed: name for seed, name in point.runs.items() if name in records}
+            points.append(
+                PointResults(
+                    point,
+                    {seed: states[name] for seed, name in point.runs.items()},
+                    {seed: runs[name].read_summary() for seed, name in own.items()},
+                    {seed: records[name] for seed, name in own.items()},
+                )
+            )
+        return cls(folder, plan, points, draft)
+
+    @property
+    def footnote(self) -> str:
+        """What a figure must say of its points."""
+        other = [(one.point.label, {OTHER_TEXT: ""}) for one in self.points if not self.same_text(one)]
+        return footnote([*((one.point.label, one.caveats) for one in self.points), *other])
+
+    def save(self, figure: Figure, numbers: pandas.DataFrame, name: str) -> Path:
+        return save_figure(figure, numbers, self.draft.path / name, self.footnote)
+
+    def drawn(self, name: str, draw: Callable[..., Path | None], *arguments: object) -> list[Path]:
+        """The figure, unless there is nothing to draw or that fails."""
+        with self.draft.drawing(f"The figure {name}"):
+            return [figure] if (figure := draw(*arguments)) else []
+        return []
 
     @property
     def finished(self) -> list[PointResults]:
@@ -133,12 +168,8 @@ class SweepResults:
     @cached_property
     def same_tokens(self) -> bool:
         """Whether all losses are over the same tokens."""
-        measured = {
-            (_text(one.point), measured_tokens(run))
-            for one in self.finished
-            for run in one.summaries.values()
-        }
-        return len(measured) <= 1
+        runs = [(one, run) for one in self.finished for run in one.summaries.values()]
+        return len({(*one.texts, measured_tokens(run)) for one, run in runs}) <= 1
 
     @property
     def runs(self) -> list[dict[str, Any]]:
@@ -194,7 +225,7 @@ class SweepResults:
 
     def same_text(self, one: PointResults) -> bool:
         """Whether a point was validated on its baseline's text."""
-        return _text(one.point) == _text(self.reference(one).point)
+        return len(one.texts | self.reference(one).texts) <= 1
 
     @property
     def baseline(self) -> str:
@@ -206,12 +237,20 @@ class SweepResults:
         return self.points[one.point.reference]
 
     def difference(self, one: PointResults, key: str) -> Difference | None:
-        """None for the baseline itself, and where the two were not measured on the same tokens or bytes."""
+        """None for the baseline itself, and where the two were not measured on the same tokens or bytes.
+
+        Nor is there one where either was trained on that text.
+        """
         theirs, scale = self.reference(one).summaries, _bytes if key == BITS.key else measured_tokens
         pairs = [(ours, theirs[seed]) for seed, ours in one.summaries.items() if seed in theirs]
         pairs = [(a, b) for a, b in pairs if a.get(key) is not None and b.get(key) is not None]
         alike = self.same_text(one) and all(scale(a) == scale(b) for a, b in pairs)
-        if one is self.reference(one) or not pairs or not alike:
+        if (
+            one is self.reference(one)
+            or not pairs
+            or not alike
+            or OVERLAP in one.caveats | self.reference(one).caveats
+        ):
             return None
         return Difference.of([a[key] - b[key] for a, b in pairs], discrete=key == ACCURACY.key)
 
@@ -251,7 +290,7 @@ class SweepResults:
         entry |= {
             f"{key}_mean": one.mean(key) for key in ("val_loss", "val_ppl", "val_bpb", "tokens_per_second")
         }
-        entry["check_skipped"] = one.check_skipped
+        entry |= {"check_skipped": UNCHECKED in one.caveats, "caveats": one.caveats}
         entry["reference"] = self.reference(one).point.label
         entry |= {"val_loss_std": one.deviation(LOSS.key), "val_bpb_std": one.deviation(BITS.key)}
         entry |= {"lr_factor": point.lr_factor, "lr_at_edge": point.lr_at_edge}
@@ -269,12 +308,6 @@ class SweepResults:
             entry[f"{name}_ci95"] = found and found.interval
         tested = self.comparisons[one].summary() if one in self.comparisons else UNTESTED
         return entry | tested | point.sizes
-
-
-def _text(point: Point) -> str:
-    data = point.settings.get("data", {})
-    names = TEXT_SETTINGS + (() if data.get("validation") else HELD_OUT_SETTINGS)
-    return point.validation or repr([data.get(name) for name in names])
 
 
 def measured_tokens(summary: dict[str, Any]) -> tuple[Any, Any]:

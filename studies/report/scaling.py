@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas
 
-from lightning_modules.checkpoints.settings import flatten
+from lightning_modules.settings.plain import flatten
 from studies.report.results import PointResults, SweepResults
 from studies.statistics import PowerLaw, fit_power_law, frontier
 from studies.sweep.sizing import ASPECT_RATIO, FFN_RATIO, HEAD_DIM, SHAPE_AXES

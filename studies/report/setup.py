@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from lightning_modules import OptimizerSettings
 from lightning_modules.checkpoints.plugin_copy import FOLDER as PLUGIN_FOLDER
-from lightning_modules.checkpoints.settings import flatten
-from lightning_modules.settings.config import derive
-from lightning_modules.trainer import as_list
+from lightning_modules.settings.plain import as_list, flatten
 from studies.report.finding import listed
 from studies.report.results import ACCURACY, BITS, SweepResults
 from studies.sweep.plan import spelled
@@ -39,7 +38,8 @@ class _Facts:
 
 
 def _derived(settings: dict[str, Any]) -> dict[str, Any]:
-    return derive({"model": {"optimizer": settings["model"].get("optimizer", {})}})
+    own = settings["model"].get("optimizer")
+    return {"model.optimizer.lr": OptimizerSettings(**own).adamw_lr} if own else {}
 
 
 def _span(values: Iterable[Any]) -> str:

@@ -1,4 +1,4 @@
-"""Writes the sweep file that compares some attentions with others."""
+"""The sweep that compares some attentions with others."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,22 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from attention import Recipe, load_plugin, require
-from datamodules.cache import digest
-from datamodules.io.atomic import write_text
-from datamodules.progress import say
-from lightning_modules.experiment.run_folder import RunFolder
+from datamodules.io.secrets import conceal
 from lightning_modules.settings.assignments import FlagText, assignments_of
-from lightning_modules.settings.config_files import dump_yaml, find_config, parse_yaml, read_config
-from lightning_modules.trainer import as_list
+from lightning_modules.settings.config_files import find_config, parse_yaml, read_config
+from lightning_modules.settings.plain import as_list
 from studies.sweep.file import ATTENTION, KEYS, TEXT_LISTS, flag_values
 
-FILE = "sweep.yaml"
 DEFAULT_CONFIG, DEFAULT_RIVALS = "compare/cpu", ("mha", "gqa", "mla")
-HEADER = (
-    "# Written by `lightning compare` ({digest}). This is an ordinary sweep file, which you may edit.\n"
-    "# The same command then follows your edits, as does `lightning sweep --config THIS_FILE --run_dir "
-    "ITS_FOLDER`.\n"
-)
 ARGUMENTS = "model.attention."
 
 
@@ -38,7 +29,7 @@ def comparison(
     Args:
         attentions: Names, plugin files, class paths, or in YAML a mapping with arguments or a hybrid's list.
         against: The same. The first is the baseline.
-        configs: One with a sweep's keys, such as compare/gpu, says what is measured. `fit`'s go on top.
+        configs: One with a sweep's keys, such as compare/gpu, changes what is measured. `fit`'s go on top.
         flags: `fit`'s. Arguments of an attention go to `attentions` only, and the rest to all arms.
     """
     content = _template(configs)
@@ -67,25 +58,40 @@ def comparison(
         "arms": arms,
     }
     content |= ({"set": shared} if shared else {}) | ({"seeds": list(seeds)} if seeds else {}) | own
-    return {key: content[key] for key in KEYS if key in content}
+    return dict(conceal({key: content[key] for key in KEYS if key in content}))
 
 
 def _template(configs: Sequence[str]) -> dict[str, Any]:
     contents = {reference: read_config(reference) for reference in configs}
     sweeps = [reference for reference, content in contents.items() if content.keys() & set(KEYS)]
     require(len(sweeps) < 2, f"{' and '.join(sweeps)} both have a sweep's keys. Keep one.")
-    content = contents[sweeps[0]] if sweeps else read_config(DEFAULT_CONFIG)
+    content = _overlaid(read_config(DEFAULT_CONFIG), contents[sweeps[0]] if sweeps else {})
     require(
         content.keys() <= set(KEYS),
         f"{''.join(sweeps)} mixes a sweep's keys with others. Put `fit`'s under set.",
     )
-    # A file is named by its whole path, so that the sweep file works from any folder.
     others = [
         str(find_config(one).resolve()) if Path(one).expanduser().is_file() else one
         for one in contents
         if one not in sweeps
     ]
     return content | {"base": [*as_list(content.get("base")), *others]}
+
+
+def _overlaid(default: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A config changes only what it says, also within a section."""
+    content = dict(default)
+    for key, value in given.items():
+        if key == "set" and isinstance(value, dict):
+            value = {
+                one.key: one.value
+                for layer in (default.get(key, {}), value)
+                for one in assignments_of(layer, key)
+            }
+        elif isinstance(value, dict) and isinstance(default.get(key), dict):
+            value = _overlaid(default[key], value)
+        content[key] = value
+    return content
 
 
 def _typed(key: str, value: Any) -> Any:
@@ -120,28 +126,3 @@ def _plugins_of(references: Sequence[str]) -> list[str]:
     return [
         one for one in references if ("." in one or "/" in one) and not one.lstrip().startswith(("{", "["))
     ]
-
-
-def sweep_file(content: dict[str, Any], folder: Path) -> tuple[Path, str | None]:
-    """Where the file goes, and its text. That is None if the user has edited what the same command wrote."""
-    path, text = folder / FILE, _text(content)
-    found = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
-    if found != text and found.partition("\n")[0] == text.partition("\n")[0]:
-        say(f"Following your edits of {path}.")
-        return path, None
-    return path, text
-
-
-def write_sweep_file(path: Path, text: str) -> None:
-    """A file that is the user's own, or has their edits, is kept under another name."""
-    if path.is_file():
-        found = path.read_text(encoding="utf-8-sig", errors="replace")
-        body = found.split("\n", HEADER.count("\n"))[-1]
-        if found != HEADER.format(digest=digest(body)[:10]) + body:
-            RunFolder(path.parent).rename_users_files([path.name])
-    write_text(path, text)
-
-
-def _text(content: dict[str, Any]) -> str:
-    body = dump_yaml(content)
-    return HEADER.format(digest=digest(body)[:10]) + body

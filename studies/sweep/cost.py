@@ -44,7 +44,7 @@ class Cost:
     @classmethod
     def of(cls, plan: Plan, folder: Path | None) -> "Cost":
         flops, steps, extensions = dict[Path, float](), dict[Path, int](), 0
-        for part, place in plan.parts(folder or Path()):
+        for part, place in plan.with_parts(folder or Path()):
             for point in part.points:
                 runs = (*point.trials.values(), *point.runs.values())
                 flops |= {place / run: float(point.tokens * point.sizes["flops_per_token"]) for run in runs}
@@ -70,7 +70,7 @@ class Cost:
 
 def suitable_jobs(plan: Plan) -> int:
     """How many runs to train at once. Small ones on a CPU finish sooner with a core each than with all."""
-    for point in (point for part, _ in plan.parts(Path()) for point in part.points):
+    for point in (point for part, _ in plan.with_parts(Path()) for point in part.points):
         flops, steps = point.tokens * point.sizes["flops_per_token"], point.settings["trainer"]["max_steps"]
         if flops > SMALL_STEP * steps or not Job(point.settings).is_on_one_cpu:
             return 1

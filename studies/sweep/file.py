@@ -5,27 +5,20 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from attention import require
 from attention.plugins.hybrid import hybrid_name
+from datamodules.io.secrets import conceal, map_text
 from decoder.conversion.target import KEEP
 from lightning_modules.settings.assignments import FLAG, FlagText, assignments_of, read_assignments
-from lightning_modules.settings.config_files import parse_yaml, read_config
+from lightning_modules.settings.config_files import find_config, parse_yaml, read_config
 from lightning_modules.settings.conversion import SOURCE
-from lightning_modules.settings.parser import flag_list
-from lightning_modules.trainer import as_list
-from studies.evaluation.settings import Evaluation
-from studies.sweep.sections import (
-    Tuning,
-    read_bench,
-    read_evaluation,
-    read_match,
-    read_recall,
-    read_tuning,
-    require_known,
-)
+from lightning_modules.settings.plain import as_list
+from lightning_modules.settings.values import flag_list
+from studies import measurements
+from studies.sweep.sections import Tuning, read_match, read_tuning, require_known
 from studies.sweep.sizing import SHAPE_AXES, Match
 
 KEYS = (
@@ -35,14 +28,13 @@ KEYS = (
     "baseline",
     "match",
     "arms",
-    "diversity",
     "tune",
-    "evaluate",
-    "bench",
-    "recall",
+    *measurements.KEYS,
     "highlight",
     "convert",
 )
+# At the start of a path, this stands for the folder of the sweep file.
+HERE = "$HERE/"
 CONTROL = "unconverted"
 MAX_LABEL = 60
 MAX_RUNS = 2000
@@ -72,19 +64,22 @@ class Arm:
 
 @dataclass(frozen=True)
 class SweepFile:
-    """A sweep as written. Settings are by dotted key, and a list among them spans an axis."""
+    """A sweep as written. Settings are by dotted key, and a list among them spans an axis.
 
+    Attributes:
+        name: What messages call it.
+        measurements: The value of each that it asks for.
+    """
+
+    name: str
     base: list[str]
     shared: dict[str, Any]
     arms: list[Arm]
     baseline: str
     match: Match | None = None
-    diversity: bool = False
     tuning: Tuning | None = None
-    evaluation: Evaluation | None = None
-    bench: dict[str, Any] | None = None
-    recall: dict[str, Any] | None = None
     highlight: Sequence[str] = ()
+    measurements: dict[str, Any] = field(default_factory=dict)
 
     def axes_of(self, arm: Arm) -> dict[str, list[Any]]:
         return {key: value for key, value in (self.shared | arm.settings).items() if _is_axis(key, value)}
@@ -99,7 +94,11 @@ def read_sweep(
     reference: str, flags: Sequence[str] = (), seeds: Sequence[int] | None = None, plugins: Sequence[str] = ()
 ) -> SweepFile:
     """A file or a packaged sweep. `fit`'s flags replace what it sets for all arms, and `seeds` its seeds."""
-    return sweep_of(read_config(reference), reference, flags, seeds, plugins)
+    here = f"{find_config(reference).parent}/"
+    content = map_text(
+        lambda text: re.sub(f"^{re.escape(HERE)}", lambda _: here, text), read_config(reference)
+    )
+    return sweep_of(content, reference, flags, seeds, plugins)
 
 
 def sweep_of(
@@ -110,7 +109,7 @@ def sweep_of(
     plugins: Sequence[str] = (),
 ) -> SweepFile:
     """The same from a file's content."""
-    require_known(content, KEYS, reference)
+    require_known(content := conceal(content), KEYS, reference)
     arms, baseline = content.get("arms"), content.get("baseline")
     require(
         isinstance(arms, dict) and arms, f"{reference} needs `arms`: a name and its settings on each line."
@@ -127,7 +126,6 @@ def sweep_of(
     )
     highlight = [str(name) for name in as_list(content.get("highlight"))]
     require_known(highlight, names, f"{reference}, highlight")
-    require(isinstance(content.get("diversity", False), bool), f"{reference}: `diversity` is true or false.")
     shared = read_settings(content.get("set"), f"{reference}, set")
     shared |= {SOURCE: source} if source else {}
     shared |= read_settings(flag_values(flags), "the command line")
@@ -135,19 +133,17 @@ def sweep_of(
         shared["plugin"] = [*as_list(shared.get("plugin")), *plugins]
     common = read_seeds(content.get("seeds", [0]) if seeds is None else list(seeds), reference)
     sweep = SweepFile(
+        reference,
         [str(name) for name in as_list(content.get("base"))],
         shared,
         [_arm(str(name), settings, common, reference) for name, settings in arms.items()],
         str(baseline),
         read_match(content.get("match"), reference),
-        content.get("diversity", False),
         read_tuning(content.get("tune"), reference),
-        read_evaluation(content.get("evaluate"), reference),
-        read_bench(content.get("bench"), reference),
-        read_recall(content.get("recall"), reference),
         highlight,
+        {key: content[key] for key in measurements.KEYS if content.get(key) not in (None, False)},
     )
-    require_sound(sweep, reference)
+    require_sound(sweep)
     return sweep
 
 
@@ -160,8 +156,8 @@ def _with_control(arms: dict[Any, Any], baseline: Any, reference: str) -> tuple[
     return arms, control if baseline is None else baseline
 
 
-def require_sound(sweep: SweepFile, reference: str) -> None:
-    trials = len(sweep.tuning.factors) if sweep.tuning else 0
+def require_sound(sweep: SweepFile) -> None:
+    reference, trials = sweep.name, len(sweep.tuning.factors) if sweep.tuning else 0
     runs = sum(
         (len(arm.seeds) + trials) * math.prod(map(len, sweep.axes_of(arm).values())) for arm in sweep.arms
     )
@@ -252,7 +248,7 @@ def flag_values(flags: Sequence[str]) -> dict[str, Any]:
             and (items := flag_list(one.value, one.key in TEXT_LISTS)) is not None
         ):
             values[one.key] = items
-    return values
+    return dict(conceal(values))
 
 
 def read_seeds(given: Any, origin: str) -> list[int]:

@@ -8,7 +8,7 @@ from attention import ConfigError, require
 from datamodules.cluster import Queue, Request, Slurm, SubmissionError
 from lightning_modules.errors import InterruptedRun
 from lightning_modules.experiment.run_folder import RunFolder
-from lightning_modules.experiment.state import FAILED, RECORD, RunState, forget_state, record_state
+from lightning_modules.experiment.state import FAILED, STATE_FILE, RunState, forget_state, record_state
 from studies.sweep.processes import side_by_side
 from studies.sweep.worker import Job, Submitted
 
@@ -67,5 +67,5 @@ def _on_cluster(runs: Sequence[Job], folder: Path, jobs: int | None, slurm: Slur
 
 def _record_crash(run: Job, message: str) -> None:
     """Mark the run as failed if its process ended without recording an outcome."""
-    if not (run.state.is_final or (run.folder / RECORD).exists()):
+    if not (run.state.is_final or (run.folder / STATE_FILE).exists()):
         record_state(RunFolder(run.folder), RunState(FAILED, message))

@@ -9,34 +9,18 @@ from typing import Any
 
 from attention import ConfigError, require
 from datamodules.io.atomic import write_text
-from lightning_modules.reporting.figures import figure_files
-from studies.evaluation.settings import Evaluation
+from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.experiment.state import state_of
+from lightning_modules.migrations import FORMAT
+from lightning_modules.migrations.plans import upgraded_plan
+from lightning_modules.records.record import Record
 from studies.sweep.file import ATTENTION
 from studies.sweep.sections import Tuning
 from studies.sweep.sizing import Match
-from studies.tables import table_files
 
-FORMAT = 1
 PLAN_FILE = "plan.json"
-RUNS_FOLDER, TUNING_FOLDER, RECALL_FOLDER = "runs", "tuning", "recall"
+RUNS_FOLDER, TUNING_FOLDER = "runs", "tuning"
 PAIRS = "data.pairs"
-FIGURES = (
-    *("differences", "loss_curves", "learning_rates", "quality_against_cache", "axes", "shape", "size_law"),
-    *("compute", "recall", "position", "needle", "bench"),
-)
-TABLES = (
-    "results",
-    "power",
-    "problems",
-    "learning_rates",
-    "recall",
-    "scores",
-    "compute",
-    "cost",
-    "speed",
-    "settings",
-)
-REPORT_FILES = ("report.html", "results.csv", *figure_files(FIGURES), *table_files(TABLES))
 
 
 @dataclass(frozen=True)
@@ -48,15 +32,14 @@ class Point:
         sizes: `describe`'s counts, and the shape.
         tokens: Positions that one run trains on.
         runs: Each seed's folder, inside the sweep's.
-        inputs: A digest of the plugin's code, the tokens and the first weights, which a run checks.
+        record: That of its runs, but for their seed and `lr_factor`. Without a folder it has no inputs.
         reference: The index of the baseline's point that this one is compared with.
-        validation: A digest of the validation text. Released plans have none.
         checked: What the plugin's checks found, so that no run repeats them.
         check_skipped: The plan was made without those checks.
         display: What the report calls the arm, if not by its name.
         shorter: For each seed, the folders of the same run with fewer steps, longest first.
         trials: The folder of the tuning run at each factor that has been planned so far.
-        trial_inputs: The `inputs` of those.
+        trial_record: The `record` of those.
         lr_factor: The factor that tuning chose. Until it has, `runs` holds names that no folder gets.
         lr_at_edge: No factor beyond that one was tried.
     """
@@ -67,15 +50,14 @@ class Point:
     sizes: dict[str, int]
     tokens: int
     runs: dict[int, str] = field(default_factory=dict)
-    inputs: str = ""
+    record: Record = field(default_factory=Record)
     reference: int = 0
-    validation: str = ""
     checked: dict[str, str] = field(default_factory=dict)
     check_skipped: bool = False
     display: str = ""
     shorter: dict[int, list[str]] = field(default_factory=dict)
     trials: dict[float, str] = field(default_factory=dict)
-    trial_inputs: str = ""
+    trial_record: Record = field(default_factory=Record)
     lr_factor: float | None = None
     lr_at_edge: bool | None = None
 
@@ -87,6 +69,7 @@ class Point:
             name: {kind(key): one for key, one in stored.get(name, {}).items()}
             for name, kind in kinds.items()
         }
+        keyed |= {name: Record(**stored.get(name, {})) for name in ("record", "trial_record")}
         return cls(**stored | keyed)
 
     def waiting(self, seeds: Iterable[int]) -> "Point":
@@ -126,63 +109,54 @@ class Plan:
     """Runs of a folder's earlier plans stay there, and are not reported.
 
     Attributes:
-        evaluation_folder: Where `evaluation`'s results lie, inside each run's folder.
-        bench: The settings of `Bench`, if the points are timed.
-        recall: The plan of the folder `recall`.
         highlight: The arms that stand out in the report. By default those with a plugin.
+        measurements: The settings of each, by its key.
+        parts: The plans of the sweeps that measurements add, by their subfolders.
     """
 
     points: list[Point]
     baseline: str
-    match: Match | None
-    diversity: bool
+    match: Match | None = None
     tuning: Tuning | None = None
-    evaluation: Evaluation | None = None
-    evaluation_folder: str = ""
-    bench: dict[str, Any] | None = None
-    recall: "Plan | None" = None
     highlight: list[str] = field(default_factory=list)
+    measurements: dict[str, dict[str, Any]] = field(default_factory=dict)
+    parts: dict[str, "Plan"] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
-        write_text(folder / PLAN_FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
-        if self.recall:
-            self.recall.save(folder / RECALL_FOLDER)
+        for plan, place in self.with_parts(folder):
+            write_text(place / PLAN_FILE, json.dumps({"format": FORMAT, **asdict(plan)}, indent=1) + "\n")
 
-    def parts(self, folder: Path) -> list[tuple["Plan", Path]]:
-        """This plan and that for recall, each with its folder."""
-        return [(self, folder), *([(self.recall, folder / RECALL_FOLDER)] if self.recall else [])]
+    def with_parts(self, folder: Path) -> list[tuple["Plan", Path]]:
+        """This plan and its parts, each with its folder."""
+        return [(self, folder), *((part, folder / name) for name, part in self.parts.items())]
 
     def is_ready(self, point: Point) -> bool:
         """Whether the point's learning rate is known."""
         return self.tuning is None or point.lr_factor is not None
+
+    def finished_runs(self, folder: Path) -> list[tuple[Point, RunFolder]]:
+        runs = [(point, RunFolder(folder / name)) for point in self.points for name in point.runs.values()]
+        return [(point, run) for point, run in runs if state_of(run).has_result]
 
     @classmethod
     def load(cls, folder: Path) -> "Plan":
         path = folder / PLAN_FILE
         require(path.is_file(), f"{folder} is not a sweep's folder: it has no {PLAN_FILE}.")
         try:
-            stored = json.loads(path.read_bytes())
-            require(stored["format"] <= FORMAT, f"{path} is from a newer attnlab. Upgrade attnlab.")
-            return cls._from_dict(stored)
+            return cls._from_dict(upgraded_plan(json.loads(path.read_bytes()), path))
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(f"{path} is damaged. Run the sweep's command again to rewrite it.") from error
 
     @classmethod
     def _from_dict(cls, stored: dict[str, Any]) -> "Plan":
-        """A released plan ends with `diversity`."""
-        kinds: dict[str, Any] = {"match": Match, "tuning": Tuning, "evaluation": Evaluation}
-        sections: dict[str, Any] = {
-            name: stored.get(name) and kind(**stored[name]) for name, kind in kinds.items()
-        }
-        later: dict[str, Any] = {
-            name: stored[name] for name in ("evaluation_folder", "bench", "highlight") if name in stored
-        }
         return cls(
-            points=[Point.from_dict(point) for point in stored["points"]],
-            baseline=stored["baseline"],
-            diversity=stored["diversity"],
-            recall=stored.get("recall") and cls._from_dict(stored["recall"]),
-            **sections | later,
+            [Point.from_dict(point) for point in stored["points"]],
+            stored["baseline"],
+            stored["match"] and Match(**stored["match"]),
+            Tuning(**stored["tuning"]) if stored.get("tuning") else None,
+            stored.get("highlight", []),
+            stored["measurements"],
+            {name: cls._from_dict(part) for name, part in stored["parts"].items()},
         )
 
 
@@ -193,6 +167,12 @@ def axis_name(key: str) -> str:
 
 
 def spelled(value: Any) -> str:
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(one, Mapping) and "class_path" in one for one in value)
+    ):
+        return "+".join(f"{one['class_path']}({spelled(one.get('init_args', {}))})" for one in value)
     if isinstance(value, Mapping):
         return ",".join(f"{key}:{spelled(inner)}" for key, inner in value.items())
     return value if isinstance(value, str) else json.dumps(value)

@@ -10,89 +10,73 @@ from attention import ConfigError, PluginError, Recipe, require
 from datamodules import DataError
 from datamodules.progress import progress
 from decoder import Shape
-from lightning_modules.checkpoints.settings import flatten
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.gate import check_plugin
+from lightning_modules.experiment.recording import record_of, record_without_inputs
 from lightning_modules.experiment.runs import check_settings
-from lightning_modules.hardware.devices import fastest_precision, gpu_has_bf16
+from lightning_modules.experiment.stages import set_up_data
+from lightning_modules.records.caveats import UNCHECKED
+from lightning_modules.records.record import Record
+from lightning_modules.settings.plain import flatten
+from studies.measurements.base import asked_in
 from studies.sweep.file import ATTENTION, Arm, SweepFile
-from studies.sweep.identity import KnownRuns, inputs_of
-from studies.sweep.measurements import evaluation_folder, require_measurable
-from studies.sweep.plan import RECALL_FOLDER, Plan, Point, spelled
-from studies.sweep.recall import recall_sweep
+from studies.sweep.known_runs import KnownRuns
+from studies.sweep.plan import RUNS_FOLDER, Plan, Point, spelled
 from studies.sweep.sizing import SHAPE_AXES, Match, Sizer
 from studies.sweep.tuning import advance, require_tunable
 
 
-def make_plan(sweep: SweepFile, folder: Path | None) -> Plan:
-    """The plan for this folder. Without one, no text is read and the runs' names are not final."""
-    prepare = folder is not None
+def make_plan(sweep: SweepFile, folder: Path | None, accelerator: str = "auto") -> Plan:
+    """The plan for this folder. Without one, no text is read and the runs' names are not final.
+
+    Args:
+        accelerator: That of the runs that name none.
+    """
+    measurements = asked_in(sweep)
     places = [(arm, axes) for arm in sweep.arms for axes in sweep.grid(arm)]
+    # One device unless more are asked for: the others are there for other runs.
+    flags = [
+        "--trainer.devices=1",
+        f"--trainer.accelerator={accelerator}",
+        *(f"--config={one}" for one in sweep.base),
+    ]
     made: dict[str, Experiment] = {}
-    cells = [_Cell(sweep, arm, axes, made) for arm, axes in progress("Reading points", places, unit="point")]
-    points: list[Point] = []
-    known, measurable = KnownRuns(folder), set[str]()
+    cells = [
+        _Cell(sweep, arm, axes, flags, made) for arm, axes in progress("Reading points", places, unit="point")
+    ]
+    points, experiments = [], []
     for cell in progress("Sizing points", cells, unit="point"):
         reference = cell.reference_among(cells)
         with cell.named():
             experiment = cell.sized(cells[reference])
             cell.require_axes_in(experiment)
             check_settings(experiment)
-            check_plugin(experiment, _planned_precision(experiment))
+            check_plugin(experiment, experiment.precision)
             if sweep.tuning:
                 require_tunable(experiment)
-            if prepare:
-                experiment.datamodule.setup("fit")
-            require_measurable(experiment, sweep, measurable, prepare)
-            point = replace(_point(cell, experiment), reference=reference)
-            if prepare:
-                text = str(experiment.datamodule.summary().get("validation_digest", ""))
-                point = replace(point, inputs=inputs_of(experiment), validation=text)
-            points.append(
-                point.waiting(cell.arm.seeds)
-                if sweep.tuning
-                else known.place(point, experiment, cell.arm.seeds)
-            )
-    plan = Plan(
-        points,
-        sweep.baseline,
-        sweep.match,
-        sweep.diversity,
-        sweep.tuning,
-        sweep.evaluation,
-        evaluation_folder(sweep.evaluation) if sweep.evaluation and prepare else "",
-        sweep.bench,
-        highlight=list(sweep.highlight),
-    )
-    plan = advance(plan, folder)
-    if sweep.recall is None:
-        return plan
-    try:
-        return replace(plan, recall=make_plan(recall_sweep(sweep, points), folder and folder / RECALL_FOLDER))
-    except PluginError:
-        raise
-    except ConfigError as error:
-        remedy = "The sweep's recall section can set the shape, and each arm's arguments."
-        raise ConfigError(f"Recall: {str(error).replace('`', '')} {remedy}") from error
-
-
-def _planned_precision(experiment: Experiment) -> str:
-    """A run whose machine settles on another one checks its plugin again."""
-    trainer = experiment.settings["trainer"]
-    given = str(trainer["precision"] or "")
-    if given:
-        return {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}.get(given, given)
-    on_gpu = trainer["accelerator"] in ("cuda", "gpu") or (
-        trainer["accelerator"] == "auto" and gpu_has_bf16()
-    )
-    return (fastest_precision("cuda") or "bf16-mixed") if on_gpu else "32-true"
+            if folder:
+                set_up_data(experiment, "fit")
+            record = record_of(experiment) if folder else record_without_inputs(experiment)
+        points.append(_point(cell, experiment, reference, record))
+        experiments.append(experiment)
+    known = KnownRuns(folder, RUNS_FOLDER, points)
+    points = [
+        point.waiting(cell.arm.seeds) if sweep.tuning else known.place(point, experiment, cell.arm.seeds)
+        for point, cell, experiment in zip(points, cells, experiments, strict=True)
+    ]
+    plan = advance(Plan(points, sweep.baseline, sweep.match, sweep.tuning, list(sweep.highlight)), folder)
+    for measurement in measurements:
+        plan = measurement.planned(plan, sweep, experiments, folder)
+    return plan
 
 
 class _Cell:
     """A point before its shape is solved. Those along a shape axis start from one experiment in `made`."""
 
-    def __init__(self, sweep: SweepFile, arm: Arm, axes: dict[str, Any], made: dict[str, Experiment]) -> None:
-        self.sweep, self.arm, self.axes, self.made = sweep, arm, axes, made
+    def __init__(
+        self, sweep: SweepFile, arm: Arm, axes: dict[str, Any], flags: list[str], made: dict[str, Experiment]
+    ) -> None:
+        self.sweep, self.arm, self.axes, self.flags, self.made = sweep, arm, axes, flags, made
         moves = [(key, value) for key, value in axes.items() if key in SHAPE_AXES]
         with self.named():
             require(len(moves) < 2, "One shape axis moves at a time. Give each an arm of its own.")
@@ -159,14 +143,12 @@ class _Cell:
         ]
         # Naming an attention discards earlier arguments, and those in `set` are then meant for the arm's.
         layers.sort(key=lambda layer: ATTENTION in self.sweep.shared or ATTENTION not in layer)
-        # One device unless more are asked for: the others are there for other runs.
-        configs = ["--trainer.devices=1", *(f"--config={name}" for name in self.sweep.base)]
         if (key := repr([layers, solved])) not in self.made:
-            self.made[key] = Experiment(configs, overrides=[*layers, solved])
+            self.made[key] = Experiment(self.flags, overrides=[*layers, solved])
         return self.made[key]
 
 
-def _point(cell: _Cell, experiment: Experiment) -> Point:
+def _point(cell: _Cell, experiment: Experiment, reference: int, record: Record) -> Point:
     model, shape = experiment.model, experiment.model.architecture.shape
     sizes = {"layers": shape.layers, "width": shape.width, "heads": shape.heads, "head_dim": shape.head_size}
     sizes |= {
@@ -174,14 +156,16 @@ def _point(cell: _Cell, experiment: Experiment) -> Point:
         "vocab_size": model.architecture.vocab_size,
         **asdict(model.description),
     }
-    tokens = experiment.settings["trainer"]["max_steps"] * model.data.batch_size * model.data.context
+    tokens = experiment.config["trainer.max_steps"] * model.data.batch_size * model.data.context
     return Point(
         cell.arm.name,
         cell.axes,
         experiment.config.nested(derived=False),
         sizes,
         tokens,
+        record=record,
+        reference=reference,
         checked=experiment.checked,
-        check_skipped=model.check_skipped,
+        check_skipped=UNCHECKED in model.caveats,
         display=cell.arm.label,
     )

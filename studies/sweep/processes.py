@@ -17,6 +17,7 @@ from queue import SimpleQueue
 
 import torch
 
+from attention.plugins.registry import class_path
 from datamodules.cluster import SAFE_PATH
 from datamodules.io.atomic import write_text
 from lightning_modules.errors import RunError
@@ -134,7 +135,7 @@ def serve() -> None:
 
 
 def _written(job: Job) -> str:
-    write_text(path := job.folder / JOB_FILE, json.dumps({"kind": type(job).__name__} | asdict(job)))
+    write_text(path := job.folder / JOB_FILE, json.dumps({"kind": class_path(type(job))} | asdict(job)))
     return str(path)
 
 

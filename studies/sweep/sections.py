@@ -1,4 +1,4 @@
-"""The optional sections of a sweep file: `match`, `tune`, `evaluate`, `bench` and `recall`."""
+"""Reads the sections of a sweep file, among them `match` and `tune`."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,12 +8,9 @@ from typing import Any
 
 from attention import ConfigError, require
 from lightning_modules.settings.config_files import suggestion
-from studies.evaluation.settings import Evaluation
 from studies.sweep.sizing import MEASURES, Match
 
 MAX_FACTORS = 20
-BENCH_KEYS = ("contexts", "decode_batch", "repeats")
-RECALL_KEYS = ("base", "set", "seeds", "match", "tune", "arms")
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class Tuning:
 
 
 def read_match(given: Any, reference: str) -> Match | None:
-    if given is None:
+    if given is None or given is False:
         return None
     require(
         isinstance(given, dict), f"{reference}: write `match: {{params: non_embedding, vary: ffn_width}}`."
@@ -61,34 +58,12 @@ def read_match(given: Any, reference: str) -> Match | None:
 
 
 def read_tuning(given: Any, reference: str) -> Tuning | None:
+    if given is None or given is False:
+        return None
     given = {"factors": given} if isinstance(given, list) else given
-    settings = _section(given, [field.name for field in fields(Tuning)], f"{reference}, tune")
-    with _within(f"{reference}, tune"):
-        return None if settings is None else Tuning(**settings)
-
-
-def read_evaluation(given: Any, reference: str) -> Evaluation | None:
-    given = {"tasks": given} if isinstance(given, list | str) else given
-    settings = _section(given, [field.name for field in fields(Evaluation)], f"{reference}, evaluate")
-    with _within(f"{reference}, evaluate"):
-        return None if settings is None else Evaluation(settings.pop("tasks", ["position"]), **settings)
-
-
-def read_bench(given: Any, reference: str) -> dict[str, Any] | None:
-    settings = _section(given, BENCH_KEYS, f"{reference}, bench")
-    for key, value in (settings or {}).items():
-        values = value if isinstance(value, list) else [value]
-        require(
-            values
-            and isinstance(value, list) == (key == "contexts")
-            and all(type(n) is int and n > 0 for n in values),
-            f"{reference}, bench: contexts is a list of positive whole numbers, and the others are one each.",
-        )
-    return settings
-
-
-def read_recall(given: Any, reference: str) -> dict[str, Any] | None:
-    return _section(given, RECALL_KEYS, f"{reference}, recall")
+    settings = read_section(given, [field.name for field in fields(Tuning)], f"{reference}, tune")
+    with within(f"{reference}, tune"):
+        return Tuning(**settings)
 
 
 def require_known(keys: Iterable[Any], known: Sequence[str], origin: str) -> None:
@@ -97,17 +72,17 @@ def require_known(keys: Iterable[Any], known: Sequence[str], origin: str) -> Non
         require(key in known, f"Unknown key {key} in {origin}.{hint}")
 
 
-def _section(given: Any, known: Sequence[str], origin: str) -> dict[str, Any] | None:
+def read_section(given: Any, known: Sequence[str], origin: str) -> dict[str, Any]:
     """`true` stands for the defaults."""
-    if given is None or isinstance(given, bool):
-        return {} if given else None
+    if given is True:
+        return {}
     require(isinstance(given, dict), f"{origin} is true, false, or holds some of: {', '.join(known)}.")
     require_known(given, known, origin)
     return dict(given)
 
 
 @contextmanager
-def _within(origin: str) -> Iterator[None]:
+def within(origin: str) -> Iterator[None]:
     """These settings are keys of the file, so their names must not turn into flags."""
     try:
         yield

@@ -10,9 +10,10 @@ from typing import Any
 from attention import require
 from lightning_modules import OptimizerSettings
 from lightning_modules.experiment import Experiment
+from lightning_modules.experiment.recording import record_of
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import state_of
-from studies.sweep.identity import KnownRuns, inputs_of
+from studies.sweep.known_runs import KnownRuns
 from studies.sweep.plan import RUNS_FOLDER, TUNING_FOLDER, Plan, Point
 from studies.sweep.sections import Tuning
 
@@ -53,28 +54,32 @@ def criterion(summary: Mapping[str, Any]) -> str:
 
 def advance(plan: Plan, folder: Path | None) -> Plan:
     """Plan the next tuning runs, and the runs of each point whose tuning has ended."""
+    plan = replace(
+        plan, parts={name: advance(part, folder and folder / name) for name, part in plan.parts.items()}
+    )
     if plan.tuning is None or all(map(plan.is_ready, plan.points)):
         return plan
-    trials = KnownRuns(folder, TUNING_FOLDER, (run for point in plan.points for run in point.trials.values()))
-    runs = KnownRuns(
-        folder, RUNS_FOLDER, (run for p in plan.points if plan.is_ready(p) for run in p.runs.values())
+    trials = KnownRuns(
+        folder, TUNING_FOLDER, plan.points, (run for p in plan.points for run in p.trials.values())
     )
+    ready = filter(plan.is_ready, plan.points)
+    runs = KnownRuns(folder, RUNS_FOLDER, plan.points, (run for p in ready for run in p.runs.values()))
     points = [p if plan.is_ready(p) else _advanced(p, plan.tuning, folder, trials, runs) for p in plan.points]
     return replace(plan, points=points)
 
 
 def _advanced(point: Point, tuning: Tuning, folder: Path | None, trials: KnownRuns, runs: KnownRuns) -> Point:
-    if folder and not point.trial_inputs:
+    if folder and not point.trial_record.inputs:
         experiment = Experiment(overrides=trial_settings(point, 1))
         experiment.datamodule.setup("fit")
-        point = replace(point, trial_inputs=inputs_of(experiment))
+        point = replace(point, trial_record=replace(record_of(experiment), code=point.record.code))
     planned = dict(point.trials)
 
     def cost(factor: float) -> float | None:
         if factor not in planned:
             experiment = Experiment(overrides=trial_settings(point, factor))
-            name, identity = trials.find(experiment, point.trial_inputs, f"{point.folder_name}-x{factor:g}")
-            planned[factor] = trials.run(name, tuning.seed, identity)
+            identity = trials.find(experiment, point.trial_record, f"{point.folder_name}-x{factor:g}")
+            planned[factor] = trials.run(identity, tuning.seed)
         return _cost(RunFolder(folder / planned[factor])) if folder else None
 
     found = search(tuning, cost)

@@ -2,27 +2,28 @@
 
 import json
 import os
+import pkgutil
 import signal
 import sys
 import threading
 import time
 import traceback
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from attention import load_plugin
-from lightning_modules.checkpoints.loading import open_model
+from datamodules.progress import say
 from lightning_modules.errors import InterruptedRun, RunError
 from lightning_modules.experiment import Experiment, fit
+from lightning_modules.experiment.recording import record_of
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.runs import quieten_lightning
 from lightning_modules.experiment.state import DIVERGED, RunState, record_state, state_from, state_of
 from lightning_modules.hardware.cores import sharing_cores
 from lightning_modules.hardware.devices import best_device, device_count
-from studies.bench import Bench, run_bench
-from studies.evaluation import Evaluation, evaluate_models
-from studies.sweep.identity import inputs_of, released_inputs_of
+from studies.sweep.plan import Point
 
 # For SLURM to requeue or kill a job that it has signalled.
 GRACE_SECONDS = 600
@@ -63,6 +64,10 @@ class Job:
     def work(self) -> None:
         raise NotImplementedError
 
+    def load_plugins(self) -> None:
+        for plugin in self.settings["plugin"]:
+            load_plugin(plugin)
+
     def __call__(self) -> None:
         quieten_lightning()
         try:
@@ -70,7 +75,7 @@ class Job:
         except InterruptedRun:
             raise
         except Exception as error:  # Whatever ended this job must not end the others.
-            print(error if isinstance(error, RunError) else traceback.format_exc(), file=sys.stderr)
+            say(str(error) if isinstance(error, RunError) else traceback.format_exc())
             if int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", 0))):
                 raise  # The launcher then ends the ranks that would wait for this one.
             if self.state.name != DIVERGED:
@@ -79,50 +84,32 @@ class Job:
 
 @dataclass(frozen=True)
 class Run(Job):
-    """A `fit`."""
+    """A `fit`. `content` is that of the record that it was planned with."""
 
-    inputs: str
-    checked: dict[str, str] = field(default_factory=dict)
+    content: str
+    checked: dict[str, str]
 
     def work(self) -> None:
         experiment = Experiment(overrides=self.settings)
         experiment.datamodule.setup("fit")
-        # A run may start hours after it was planned.
-        if self.inputs != inputs_of(experiment) and self.inputs not in released_inputs_of(experiment):
-            raise RunError("Its plugin, text or pretrained model has changed since the sweep began.")
-        experiment.checked |= getattr(self, "checked", {})  # A job that a release queued has none.
+        if record_of(experiment).content != self.content:  # A run may start hours after it was planned.
+            raise RunError("Its code, text or pretrained model has changed since the sweep began.")
+        experiment.checked |= self.checked
         fit(experiment)
 
 
-@dataclass(frozen=True)
-class Scoring(Job):
-    """An `evaluate` of the run in the folder above."""
-
-    evaluation: dict[str, Any]
-
-    def work(self) -> None:
-        for plugin in self.settings["plugin"]:
-            load_plugin(plugin)
-        open_model(self.folder.parent, unchanged=True)
-        model, skip_check = str(self.folder.parent), self.settings["skip_check"]
-        evaluate_models(
-            [model], Evaluation(**self.evaluation), self.folder, self.device, 1, skip_check, figures=False
-        )
-
-
-@dataclass(frozen=True)
-class Timing(Job):
-    """A `bench` of these settings, by label."""
-
-    points: dict[str, dict[str, Any]]
-    bench: dict[str, Any]
-
-    def work(self) -> None:
-        experiments = {label: Experiment((), "bench", settings) for label, settings in self.points.items()}
-        run_bench(experiments, Bench(**self.bench, device=self.device), self.folder)
-
-
-KINDS = {kind.__name__: kind for kind in (Run, Scoring, Timing)}
+def on_one_device(points: Sequence[Point], folder: Path) -> dict[str, Any]:
+    """The settings of a job that measures these points."""
+    return {
+        "run_dir": str(folder),
+        "plugin": list(dict.fromkeys(name for point in points for name in point.settings["plugin"])),
+        "skip_check": any(point.settings["skip_check"] for point in points),
+        "trainer": {
+            "accelerator": points[0].settings["trainer"]["accelerator"],
+            "devices": 1,
+            "num_nodes": 1,
+        },
+    }
 
 
 @dataclass(frozen=True)
@@ -141,19 +128,13 @@ class Submitted:
             time.sleep(GRACE_SECONDS)
             raise
 
-    def checkpoint(self) -> Any:
-        """For a job that a release queued, without `Requeued` around it."""
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self)
-
 
 def carry_out(file: Path) -> None:
     """Do the job that this file holds, and exit if a signal stops it."""
     stored = json.loads(file.read_bytes())
     try:
         with sharing_cores():
-            KINDS[stored.pop("kind", "Run")](**stored)()
+            pkgutil.resolve_name(stored.pop("kind"))(**stored)()
     except InterruptedRun as stop:
         sys.exit(stop.status)
 

@@ -10,7 +10,8 @@ import torch
 import yaml
 
 from lightning_modules import LanguageModel, load_model
-from studies.sweep import make_plan, read_sweep
+from studies.sweep.file import read_sweep
+from studies.sweep.planning import make_plan
 from tests.lightning_modules.probes import probe
 from tests.models import HYBRID
 from tests.runs import ROOT, forget_plugins, metrics, summary, weights

@@ -24,7 +24,6 @@ CONTROLS = {
     "patching": "question tokens patched",
     "answer_only": "answer only",
 }
-FIGURES = ("delta_p", "null", "probes", "saliency", *CONTROLS)
 
 
 def short_name(model: str, models: Iterable[str]) -> str:

@@ -65,7 +65,8 @@ def write_report(
         sections[:0] = _main_sections(painter, models, numbers)
         for name in filter(settings.wants, EXPLANATIONS):
             sections.append(_experiment(name, painter, entries, numbers["controls"], samples))
-    finding = _finding(entries)
+    said = (f"{label}: {one}" for label, entry in entries.items() for one in entry["caveats"].values())
+    finding = " ".join([_finding(entries), *said])
     write_page(folder / "report.html", f"attnlab pathways: {', '.join(models)}", finding, sections)
     return finding, [figure for section in sections for figure in section.figures]
 
@@ -85,10 +86,8 @@ def _finding(entries: Entries) -> str:
     shares = span([one[Q_ANCHORED]["n"] / one[ALL]["n"] for one in found], ".0%")
     changes = span([one[ALL]["delta_p"] for one in found], ".1f")
     null = f"the flipped group's change lies outside the shuffled null on {outside} of {len(known)} sets"
-    seen = sum(entry["trained_on"] for entry in entries.values())
     caveats = [f"{label} left out for too few samples" for label in left_out]
     caveats += [f"{len(found) - len(known)} with too few flips to average"] * (0 < len(known) < len(found))
-    caveats += [f"{seen} of the questions were fine-tuned on, which a probe may be detecting"] * bool(seen)
     return (
         f"Blocking the exact question tokens flips the probe on {shares} of the samples, and moves it by "
         f"{changes} points over all of them; {null if known else 'too few flip to average'}"

@@ -9,7 +9,7 @@ import pandas
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from lightning_modules.reporting.figures import literal, new_figure, save_figure
+from lightning_modules.reporting.figures import literal, new_figure
 from studies.report.results import PointResults, SweepResults
 from studies.statistics import mean_interval
 from studies.style import (
@@ -67,7 +67,7 @@ def draw_loss_curves(results: SweepResults) -> Path | None:
         for what, bands in ((key, curves), ("difference", gaps))
         for one, band in bands.items()
     ]
-    return save_figure(figure, pandas.concat(numbers), results.folder / "loss_curves")
+    return results.save(figure, pandas.concat(numbers), "loss_curves")
 
 
 def _draw_band(axes: Axes, band: pandas.DataFrame, style: dict[str, Any], label: str = "") -> None:

@@ -9,7 +9,7 @@ import pandas
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from lightning_modules.reporting.figures import literal, new_figure, save_figure
+from lightning_modules.reporting.figures import literal, new_figure
 from studies.report.results import BITS, LOSS, PointResults, SweepResults
 from studies.statistics import frontier
 from studies.style import (
@@ -69,18 +69,20 @@ def draw_differences(results: SweepResults) -> Path | None:
         ylim=(len(gaps) - 0.4, -0.5),
         xlabel=literal(f"{results.quantity.label}, minus that of {results.baseline}"),
     )
-    return save_figure(figure, pandas.DataFrame(rows), results.folder / "differences")
+    return results.save(figure, pandas.DataFrame(rows), "differences")
 
 
 def draw_quality_against_cache(results: SweepResults) -> Path | None:
-    quantity = BITS if all(one.values(BITS.key) for one in results.finished) else LOSS
-    if not results.finished:
+    quantity = (
+        LOSS if results.same_tokens and not all(one.values(BITS.key) for one in results.finished) else BITS
+    )
+    if not (points := [one for one in results.finished if one.values(quantity.key)]):
         return None
     numbers = pandas.DataFrame(
         {"point": one.point.label, "line": one.point.family}
         | _cache_sizes(one)
         | spread_of(one, quantity.key)
-        for one in results.finished
+        for one in points
     )
     best = frontier(numbers["size"].to_numpy(), numbers["mean"].to_numpy())
     numbers["on_frontier"] = numbers.index.isin(best)
@@ -93,7 +95,7 @@ def draw_quality_against_cache(results: SweepResults) -> Path | None:
     spread = ", with the state spread over the context" if numbers["state_values"].any() else ""
     axes.set(xlabel=f"cached values per token{spread}", ylabel=quantity.label)
     side_legend(axes)
-    return save_figure(figure, numbers, results.folder / "quality_against_cache")
+    return results.save(figure, numbers, "quality_against_cache")
 
 
 def draw_side_by_side(axes: Axes, numbers: pandas.DataFrame, styles: Styles, labelled: bool = True) -> None:
@@ -162,4 +164,4 @@ def draw_axes(results: SweepResults) -> Path | None:
             axes.set_xticks(sorted(set(values)))
         axes.set(xlabel=literal(axis_name(axis)), ylabel=name, xmargin=0.05 + 0.015 * len(lines))
         legend_below(axes)
-    return save_figure(figure, pandas.concat(numbers), results.folder / "axes")
+    return results.save(figure, pandas.concat(numbers), "axes")

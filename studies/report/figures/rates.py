@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas
 
-from lightning_modules.reporting.figures import literal, new_figure, save_figure
+from lightning_modules.reporting.figures import literal, new_figure
 from studies.report.results import ACCURACY, SweepResults
 from studies.report.trials import Trial
 from studies.style import (
@@ -45,4 +45,4 @@ def draw_learning_rates(results: SweepResults, trials: Sequence[Trial]) -> Path 
         axes.minorticks_off()
     for axes in row[len(results.points) :]:
         axes.set_axis_off()
-    return save_figure(figure, numbers, results.folder / "learning_rates")
+    return results.save(figure, numbers, "learning_rates")

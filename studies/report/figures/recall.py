@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas
 
-from lightning_modules.reporting.figures import literal, new_figure, save_figure
+from lightning_modules.reporting.figures import literal, new_figure
 from studies.report.figures.points import draw_side_by_side
 from studies.report.results import ACCURACY, SweepResults
 from studies.style import (
@@ -15,7 +15,7 @@ from studies.style import (
 from studies.sweep.plan import PAIRS, Point
 
 
-def draw_recall(results: SweepResults, folder: Path) -> Path | None:
+def draw_recall(results: SweepResults) -> Path | None:
     """Each seed is shown, since a run either makes the jump from the plateau or does not."""
 
     def line(point: Point) -> str:
@@ -56,4 +56,4 @@ def draw_recall(results: SweepResults, folder: Path) -> Path | None:
     )
     by_size.set(xlabel=f"cache and state of a sequence with {pairs[-1]} pairs (values)")
     side_legend(by_pairs)
-    return save_figure(figure, numbers, folder / "recall")
+    return results.save(figure, numbers, "recall")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas
 from matplotlib.ticker import EngFormatter, LogLocator
 
-from lightning_modules.reporting.figures import literal, new_figure, save_figure
+from lightning_modules.reporting.figures import literal, new_figure
 from studies.report.compute import Ladder, flops_of, line_of
 from studies.report.figures.points import spread_of
 from studies.report.results import LOSS, SweepResults
@@ -46,7 +46,7 @@ def draw_shape(results: SweepResults, scaling: Scaling | None) -> Path | None:
         axes.set(xlabel=SHAPE_LABELS[axis], ylabel="loss increase (%)", xmargin=0.1)
         log_axis(axes, panel["value"])
         legend_below(axes)
-    return save_figure(figure, numbers, results.folder / "shape")
+    return results.save(figure, numbers, "shape")
 
 
 def draw_size_law(results: SweepResults, scaling: Scaling | None) -> Path | None:
@@ -69,7 +69,7 @@ def draw_size_law(results: SweepResults, scaling: Scaling | None) -> Path | None
     axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter=EngFormatter(sep=""))
     axes.tick_params(axis="x", which="minor", labelbottom=False)
     legend_below(axes)
-    return save_figure(figure, numbers, results.folder / "size_law")
+    return results.save(figure, numbers, "size_law")
 
 
 def draw_compute(results: SweepResults, ladders: Sequence[Ladder]) -> Path | None:
@@ -90,4 +90,4 @@ def draw_compute(results: SweepResults, ladders: Sequence[Ladder]) -> Path | Non
         axes.plot(part["flops"], parts[-1]["fit"], **style)[0].set(marker="", transform=shifted)
     axes.set(xscale="log", xlabel="training compute (FLOPs)", ylabel=LOSS.label, xmargin=0.1)
     side_legend(axes)
-    return save_figure(figure, pandas.concat(parts), results.folder / "compute")
+    return results.save(figure, pandas.concat(parts), "compute")

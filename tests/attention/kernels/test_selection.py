@@ -86,7 +86,7 @@ def test_the_self_test_has_its_documented_tolerance(dtype, tolerance):
 
 
 def test_a_backend_answers_to_the_released_name_too():
-    assert "CUDA devices only" in BACKENDS["xformers"].obstacle(CPU)
+    assert "CUDA devices only" in BACKENDS["xformers"].unavailable_reason(CPU)
 
 
 def test_the_self_test_reaches_what_a_compiled_block_runs(monkeypatch):

@@ -16,7 +16,7 @@ from decoder.conversion.calibration import Calibration
 from decoder.conversion.copying import copy_what_fits
 from decoder.conversion.matching import error_of, match, start
 from decoder.conversion.target import target_attention
-from lightning_modules.checkpoints.loading import open_model
+from lightning_modules.models import open_model
 from tests.models import random_ids, randomize, tiny_decoder
 from tests.pretrained import FAMILIES, save_pretrained
 from tests.runs import ROOT

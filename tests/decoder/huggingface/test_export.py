@@ -17,8 +17,8 @@ from attention.plugins import registry
 from attention.variants.gqa import GroupedQueryAttention
 from decoder import Decoder, LayerGroups
 from decoder.huggingface import native_form
-from lightning_modules.checkpoints.loading import open_model
 from lightning_modules.inference.export import export_model
+from lightning_modules.models import open_model
 from tests.models import HYBRID, VARIANTS, random_ids, randomize, registered, tiny_architecture
 
 TEXTS = ["the cat saw 1234 cafe\u0301s , and", "my aunt"]

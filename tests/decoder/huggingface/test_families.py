@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from attention import ConfigError
 from decoder.generation.scoring import score
 from decoder.huggingface import weights
-from lightning_modules.checkpoints.loading import open_model
 from lightning_modules.inference.export import export_model
+from lightning_modules.models import open_model
 from tests.models import random_ids, randomize
 from tests.pretrained import FAMILIES, save_pretrained
 from tests.runs import summary

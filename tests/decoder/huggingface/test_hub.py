@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError
 from torch.testing import assert_close
 
 from attention import ConfigError
-from lightning_modules.checkpoints.loading import open_model
+from lightning_modules.models import open_model
 from tests.models import random_ids
 
 COMMIT = "a" * 40

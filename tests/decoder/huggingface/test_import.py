@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from attention import ConfigError
-from lightning_modules.checkpoints.loading import open_model
+from lightning_modules.models import open_model
 from tests.models import random_ids
 from tests.runs import summary
 

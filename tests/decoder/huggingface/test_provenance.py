@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from lightning_modules.checkpoints.loading import open_model
+from lightning_modules.models import open_model
 from tests.models import random_ids
 
 TEMPLATES = [{"name": name, "template": name + "{{ messages[0].content }}"} for name in ("default", "rag")]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from decoder import Edges, knock_out, record
 from lightning_modules import load_model
-from lightning_modules.checkpoints.loading import open_model
+from lightning_modules.models import open_model
 from studies.diversity import activation_grams, diversity_of, weight_grams
 
 pytestmark = pytest.mark.slow

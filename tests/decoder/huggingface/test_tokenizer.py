@@ -5,8 +5,8 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from datamodules import DataError, Tokenizer
-from lightning_modules.checkpoints.loading import open_model
 from lightning_modules.inference.export import export_model
+from lightning_modules.models import open_model
 
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.loggers import WandbLogger
 
-from lightning_modules.loggers import WandbLog
+from lightning_modules.loggers import WandbLog, has_wandb_key, wandb_mode
 from lightning_modules.reporting.dashboard import build_workspace
-from lightning_modules.reporting.wandb_log import has_wandb_key, wandb_mode
 from tests.lightning_modules.probes import probe
 from tests.processes import Job
 from tests.runs import metrics, summary

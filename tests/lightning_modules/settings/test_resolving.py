@@ -13,10 +13,11 @@ from attention.plugins.registry import resolve
 from decoder import Architecture, Decoder, Shape
 from decoder.description import weight_shapes
 from lightning_modules import LanguageModel
-from lightning_modules.checkpoints.loading import open_model
 from lightning_modules.experiment import Experiment, fit
+from lightning_modules.models import open_model
 from lightning_modules.settings.config_files import dump_yaml
-from studies.sweep import make_plan, read_sweep
+from studies.sweep.file import read_sweep
+from studies.sweep.planning import make_plan
 from tests.runs import checkpoint, summary
 
 AWKWARD = [

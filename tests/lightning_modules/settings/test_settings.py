@@ -5,10 +5,10 @@ import pytest
 import yaml
 
 from attention import ConfigError
-from lightning_modules.checkpoints.settings import flatten
 from lightning_modules.experiment import Experiment
 from lightning_modules.settings.assignments import assignments_of
 from lightning_modules.settings.config_files import parse_yaml
+from lightning_modules.settings.plain import flatten
 
 
 def attention_of(*flags):

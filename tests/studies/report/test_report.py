@@ -10,9 +10,9 @@ import pytest
 from scipy import stats
 
 from lightning_modules.reporting.figures import write_csv
-from studies.report import write_report
+from studies.report.report import write_report
 from studies.statistics import fit_power_law, frontier, mean_interval
-from studies.sweep import Plan, Point
+from studies.sweep.plan import Plan, Point
 from tests.runs import summary
 
 

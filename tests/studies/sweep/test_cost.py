@@ -3,7 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from studies.sweep import cost, make_plan, read_sweep
+from studies.sweep import cost
+from studies.sweep.file import read_sweep
+from studies.sweep.planning import make_plan
 from tests.studies.sweep.files import written
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from lightning_modules.settings.config_files import packaged_configs
-from studies.sweep import make_plan, read_sweep
-from studies.sweep.file import SweepFile
+from studies.sweep.file import SweepFile, read_sweep
+from studies.sweep.planning import make_plan
 from tests.studies.sweep.files import TWO_ARMS, written
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from lightning_modules.experiment.run_folder import RunFolder
-from studies.sweep import make_plan, read_sweep
+from studies.sweep.file import read_sweep
+from studies.sweep.planning import make_plan
 from studies.sweep.processes import side_by_side
 from studies.sweep.worker import Run
 from tests.processes import eventually

@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 
-from studies.sweep import Plan
+from studies.sweep.plan import Plan
 from studies.sweep.sections import Tuning
 from studies.sweep.tuning import search
 from tests.runs import summary, weights

@@ -1,0 +1,103 @@
+"""One text, one context and one set of examples for all the models of an evaluation."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from attention import ConfigError, require
+from datamodules import Corpus, Tokenizer
+from datamodules.io.secrets import conceal
+from datamodules.progress import say
+from lightning_modules.records.caveats import overlap
+from lightning_modules.records.history import History
+from studies.evaluation.harness import HarnessTasks
+from studies.evaluation.needle import Needles
+from studies.evaluation.position import LossByPosition
+from studies.evaluation.questions import QuestionTask
+from studies.evaluation.settings import NEEDLES, POSITION, Evaluation
+from studies.evaluation.task import Work
+
+
+@dataclass(frozen=True)
+class Examinee:
+    """What the examples must suit.
+
+    Attributes:
+        context: The longest that it was trained on.
+        positions: How many it has learned, if it cannot read beyond them.
+        held_out: Gives its run's validation text, if it is a run on a corpus.
+    """
+
+    tokenizer: Tokenizer
+    context: int
+    positions: int | None
+    held_out: Callable[[], Corpus | None]
+    trained_on: Collection[int] = ()
+    history: Callable[[], History] = History
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Read and posed.
+
+    Attributes:
+        context: The shortest that any of the models was trained on.
+        text: What loss by position is measured on, in words.
+        works: For each model.
+    """
+
+    context: int
+    text: str | None
+    works: dict[str, list[Work]] = field(default_factory=dict)
+
+
+def pose(settings: Evaluation, models: Mapping[str, Examinee]) -> Examples:
+    context = min(one.context for one in models.values())
+    limit = min(filter(None, (one.positions for one in models.values())), default=None)
+    if limit and settings.long_context(context) > limit:
+        require(not settings.context, f"The model has learned {limit:,} positions. Lower `context` to that.")
+        settings = replace(settings, context=limit)
+    text, works = None, {name: list[Work]() for name in models}
+    if POSITION in settings.tasks:
+        text, corpus = _text(settings, models)
+        for name, work in _positions(text, corpus, context, settings, models).items():
+            works[name].append(work)
+    tokenizers = [one.tokenizer for one in models.values()]
+    for task in (task for task in NEEDLES if task in settings.tasks):
+        for name, needles in zip(models, Needles.of(task, tokenizers, context, settings), strict=True):
+            works[name].append(needles)
+    seen = frozenset[int]().union(*(one.trained_on for one in models.values()))
+    for name, one in models.items():
+        works[name] += QuestionTask.all_of(one.tokenizer, context, seen, settings)
+        works[name] += [HarnessTasks.of(settings)] if settings.harness_tasks else []
+    return Examples(context, text, works)
+
+
+def _text(settings: Evaluation, models: Mapping[str, Examinee]) -> tuple[str, Corpus]:
+    if settings.text:
+        corpus = Corpus(validation=settings.text)
+        corpus.use_tokenizer(next(iter(models.values())).tokenizer)
+        corpus.setup("validate")
+        return conceal(settings.text), corpus
+    for name, one in models.items():
+        if own := one.held_out():
+            return f"the held-out text of {name}", own
+    raise ConfigError("Loss by position needs `text`, since the model is no run on a corpus.")
+
+
+def _positions(
+    text: str, corpus: Corpus, context: int, settings: Evaluation, models: Mapping[str, Examinee]
+) -> dict[str, LossByPosition]:
+    corpora = {name: corpus.validation_with(one.tokenizer) for name, one in models.items()}
+    works = {}
+    for (name, own), work in zip(
+        corpora.items(), LossByPosition.of(list(corpora.values()), context, settings), strict=True
+    ):
+        try:
+            works[name] = replace(work, caveats=overlap(models[name].history().overlap_with(own)))
+        except ConfigError as error:
+            raise ConfigError(
+                f"{name} cannot be scored on {text}. {error} The flag for it is `text`."
+            ) from error
+    if (found := work.rows.shape[1]) < settings.long_context(context):
+        say(f"The documents are short, so loss by position ends at {found:,} tokens.")
+    return works
