@@ -113,18 +113,13 @@ def trained(tiny, tmp_path_factory):
 
 @pytest.fixture
 def rendered_figures(monkeypatch):
-    monkeypatch.setattr(figures, "UNRENDERED", set())
+    monkeypatch.setattr(figures, "UNRENDERED", "")
 
 
 @pytest.fixture
 def unrendered(monkeypatch):
     """Figures are built and their CSVs written, but their images are empty files."""
-    from studies.diversity.figures import RANK_FIGURES
-    from studies.pathways.report.figures import FIGURES
-    from studies.sweep.plan import FIGURES as NAMES
-
-    names = {*figures.UNRENDERED, *RANK_FIGURES, *FIGURES, *NAMES, "bench", "similarity"}
-    monkeypatch.setattr(figures, "UNRENDERED", names)
+    monkeypatch.setattr(figures, "UNRENDERED", ".*")
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from attention import ConfigError, Origin, load_plugin, origin_of, resolve
-from attention.plugins.origin import digests_of
+from lightning_modules.migrations.plugins import earlier_digests
 from tests.runs import forget_plugins
 
 MAIN = """
@@ -116,7 +116,7 @@ def test_the_digest_of_the_first_release_is_recognised(tmp_path):
     )
     load_plugin(tmp_path / "plain.py")
     # What that release gives for this file, with its docstring and without.
-    assert digests_of("plain")[1:] == ["1d5d1d4039cda0f0", "4ac7d6d53c690f71"]
+    assert earlier_digests("plain")[1:] == ["1d5d1d4039cda0f0", "4ac7d6d53c690f71"]
 
 
 @pytest.mark.parametrize("path", ["../out.py", "/out.py", "notes.txt"])

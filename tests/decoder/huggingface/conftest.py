@@ -7,7 +7,7 @@ import transformers
 
 from attention import origin_of
 from datamodules import Tokenizer
-from lightning_modules.checkpoints.format import FORMAT, KEY
+from lightning_modules.checkpoints.format import KEY
 from tests.models import randomize
 from tests.runs import stories
 
@@ -66,12 +66,12 @@ def edit(tmp_path):
 
 @pytest.fixture
 def checkpoint_of(tmp_path, tokenizer):
-    """Stores a decoder as training would."""
+    """Stores a decoder in the first format, which asks for the least."""
 
     def store(decoder, tokenizer=tokenizer):
         origin = origin_of(decoder.architecture.attention.name)
         stored = {
-            "format": FORMAT,
+            "format": 1,
             "architecture": decoder.architecture.to_dict(),
             "plugin": origin and asdict(origin),
             "tokenizer": tokenizer.to_dict(),

@@ -15,14 +15,14 @@ from tests.runs import damaged_in_turn, metrics, stories, summary
 def finished(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(figures, "UNRENDERED", set())
+        patch.setattr(figures, "UNRENDERED", "")
         fit(Experiment([*tiny, f"--run_dir={folder}"]))
     return folder
 
 
 @pytest.mark.slow
 def test_each_damaged_file_is_rebuilt_or_named(lightning, tiny, finished, monkeypatch):
-    monkeypatch.setattr(figures, "UNRENDERED", set())
+    monkeypatch.setattr(figures, "UNRENDERED", "")
     outcomes = {}
     for path in damaged_in_turn(finished, Path("run"), seed=0):
         output = lightning(

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _quick_reports(monkeypatch):
-    monkeypatch.setattr(figures, "UNRENDERED", {"loss", "loss_curves", "quality_against_cache", "axes"})
+    monkeypatch.setattr(figures, "UNRENDERED", "loss|loss_curves|quality_against_cache|axes")
 
 
 def results(folder="out", without=("tokens_per_second",)):
@@ -37,7 +37,7 @@ def finished(folder="out"):
 
 
 def test_a_sweep_is_its_fits_with_scipys_paired_intervals(lightning, tiny):
-    figures.UNRENDERED = {"loss"}
+    figures.UNRENDERED = "loss"
     arms = TWO_ARMS | {"lrkv": {"model.attention": "lrkv", "model.attention.rank": [2, 4], "seeds": [1]}}
     output = lightning(*written(arms, seeds=[0, 1, 2]), *tiny).out
     rows, points = results(), summary("out")["points"]
