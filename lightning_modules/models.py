@@ -42,8 +42,8 @@ from lightning_modules.records.caveats import Caveats, unchecked, unfinished
 from lightning_modules.records.history import History
 
 DECODER = "decoder."
-# In an export, the digests of the questions that it was fine-tuned on.
-QUESTIONS_FILE = "trained_on.json"
+# In an export, the hashes of the questions and the text that it was trained on.
+TRAINED_ON_FILE = "trained_on.json"
 
 
 @dataclass(frozen=True)
@@ -187,16 +187,20 @@ def _open_repository(repository: Repository) -> StoredModel:
         tokenizer = Tokenizer.load(repository.folder, pretrained=True)
     except DataError as error:
         raise ConfigError(f"The tokenizer of {repository.name} is unusable. {error}") from error
+    # transformers leaves this file behind when it saves a model again.
+    has_file = ours.get("trained_on") and repository.has(TRAINED_ON_FILE)
+    seen = repository.read_json(TRAINED_ON_FILE) if has_file else {}
     return StoredModel(
         architecture,
         tokenizer,
         context_of(config),
         weights,
         ours["document_mask"],
-        frozenset(repository.read_json(QUESTIONS_FILE)["digests"] if ours.get("trained_on") else ()),
+        frozenset(seen.get("questions", ())),
         seed=ours.get("seed", 0),
         source_files=repository.read_settings(),
         caveats=found,
+        history=History.from_json(seen["text"]) if seen else History(),
     )
 
 

@@ -20,7 +20,8 @@ from decoder.huggingface.repository import is_settings_file
 from lightning_modules.checkpoints.dtype import DType
 from lightning_modules.checkpoints.format import KEY
 from lightning_modules.errors import RunError
-from lightning_modules.models import QUESTIONS_FILE, StoredModel, open_model
+from lightning_modules.migrations.texts import whole_history
+from lightning_modules.models import TRAINED_ON_FILE, StoredModel, open_model
 from lightning_modules.records.caveats import UNCHECKED
 
 _GENERATION_KEYS = (
@@ -50,10 +51,12 @@ def export_model(
         config = _config(
             stored, form.config | {"dtype": str(decoder.head_weight.dtype).removeprefix("torch.")}
         )
-        config[KEY] |= {"caveats": found, "trained_on": len(stored.trained_on)}
+        history = whole_history(stored)
+        config[KEY] |= {"caveats": found, "trained_on": bool(stored.trained_on or history.progress)}
         config[KEY] |= {"check_skipped": True} if UNCHECKED in found else {}
-        if stored.trained_on:
-            _write_json(folder / QUESTIONS_FILE, {"digests": sorted(stored.trained_on)})
+        if config[KEY]["trained_on"]:
+            seen = {"questions": sorted(stored.trained_on), "text": history.to_json()}
+            _write_json(folder / TRAINED_ON_FILE, seen)
         _write_json(folder / "config.json", config)
         _write_json(folder / "generation_config.json", _generation_config(stored, config))
         _write_tokenizer(folder, tokenizer, config, source)

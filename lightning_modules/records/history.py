@@ -1,9 +1,11 @@
 """The text that a model's weights have seen, in their own run and in those that they come from."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from attention import require
@@ -113,6 +115,14 @@ class History:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"seen": torch.from_numpy(self.seen.hashes.copy())}
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"seen": b64encode(self.seen.hashes.astype("<i8").tobytes()).decode()}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "History":
+        hashes = np.frombuffer(b64decode(stored["seen"]), "<i8").astype(np.int64)
+        return cls.from_dict({**stored, "seen": torch.from_numpy(hashes)})
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "History":

@@ -9,7 +9,14 @@ import pytest
 import torch
 
 from datamodules import IGNORE, DataError
-from datamodules.batching import BatchLayout, EvaluationLoader, TrainingLoader, sample_index, shuffled
+from datamodules.batching import (
+    BatchLayout,
+    EvaluationLoader,
+    TrainingLoader,
+    continued,
+    sample_index,
+    shuffled,
+)
 from tests.datamodules.workers import run_two, train_and_resume
 from tests.processes import free_port
 
@@ -96,3 +103,16 @@ def test_a_stock_trainer_on_two_ranks_resumes_the_same_batches(prepared, write, 
     seen = [row for turn in zip(*rows, strict=True) for batch in turn for row in batch]
     assert seen == [row for batch in take(corpus.train_dataloader(), 8) for row in batch["inputs"].tolist()]
     assert sum(sizes) == corpus.summary()["validation_bytes"]
+
+
+def test_runs_that_follow_each_other_see_every_item_once_in_an_epoch():
+    generator = random.Random(0)
+    for _ in range(200):
+        size = generator.randint(1, 40)
+        starts = [0, *sorted(generator.choices(range(3 * size), k=generator.randint(0, 4)))]
+        legs = [(start, generator.randrange(3)) for start in starts]
+        items = []
+        for draw in range(3 * size):
+            place, seed = continued(draw, size, [leg for leg in legs if leg[0] <= draw])
+            items.append(sample_index(place, size, seed))
+        assert [sorted(items[n : n + size]) for n in range(0, 3 * size, size)] == [list(range(size))] * 3

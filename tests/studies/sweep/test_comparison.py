@@ -1,11 +1,12 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.processes import Job
-from tests.runs import ROOT, summary
+from tests.runs import ROOT, forget_plugins, summary
 
 pytestmark = pytest.mark.slow
 
@@ -78,3 +79,49 @@ def test_a_dry_run_writes_a_sweep_file_whose_edits_count(lightning):
 def test_a_mistake_leaves_no_folder(lightning, flags, cause):
     assert cause in lightning("compare", *flags, "--run_dir=out", status=2).err
     assert not Path("out").exists()
+
+
+def test_a_killed_comparison_finishes_in_another_place_with_the_same_numbers(
+    lightning, tiny, unrendered, shared_data
+):
+    lines = (shared_data / "corpus/wikitext2_raw_valid.txt").read_text().splitlines(keepends=True)
+    Path("wikitext.txt").write_text("".join(lines[:600]))
+    Path("quick.yaml").write_text(yaml.safe_dump(QUICK | {"bench": False}))
+    shutil.copy(LATENT, "latent.py")
+    flags = [
+        "compare",
+        "latent.py",
+        "--against",
+        "mha",
+        "--config=quick.yaml",
+        *tiny[2:],
+        "--sample_tokens=0",
+    ]
+    flags += ["--data.source=wikitext.txt", "--data.validation_bytes=4000"]
+    lightning(*flags, "--run_dir=whole")
+    Job(*flags, "--run_dir=out").until(lambda: list(Path("out").glob("runs/*/summary.json"))).kill()
+    assert not Path("out/summary.json").exists()
+    finished = {path.parent.name: path.read_bytes() for path in Path("out").glob("*/*/summary.json")}
+
+    Path("far/away").mkdir(parents=True)
+    Path("out").rename("far/away/moved")
+    Path("latent.py").unlink()
+    forget_plugins()
+    lightning("sweep", "--config=far/away/moved/sweep.yaml", "--run_dir=far/away/moved")
+    now = {path.parent.name: path.read_bytes() for path in Path("far/away/moved").glob("*/*/summary.json")}
+    assert finished.items() <= now.items()
+    for name in (
+        "tables/results.md",
+        "tables/scores.md",
+        "tables/recall.md",
+        "differences.csv",
+        "position.csv",
+    ):
+        assert Path("far/away/moved", name).read_text() == Path("whole", name).read_text()
+
+
+def test_a_config_changes_only_what_it_says(lightning):
+    Path("mine.yaml").write_text("seeds: [4, 5]\nrecall: false\n")
+    lightning("compare", "mqa", "--against", "mha", "--config=mine.yaml", "--dry_run", "--run_dir=out")
+    content = yaml.safe_load(Path("out/sweep.yaml").read_text())
+    assert (content["seeds"], content["match"]["vary"], content["recall"]) == ([4, 5], "ffn_width", False)
