@@ -78,7 +78,7 @@ def tiny(tmp_path_factory):
     """The flags of a run that takes a fraction of a second."""
     folder = tmp_path_factory.mktemp("tiny")
     (folder / "train.txt").write_text(stories(120, seed=0))
-    (folder / "valid.txt").write_text(stories(9, seed=1))
+    (folder / "valid.txt").write_text(stories(9, seed=7))  # It shares no passage with the other.
     return [
         f"--data.source={folder / 'train.txt'}",
         f"--data.validation={folder / 'valid.txt'}",

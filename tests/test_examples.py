@@ -19,7 +19,6 @@ from attention import Teacher, load_plugin, resolve
 from cli.main import main
 from datamodules import Tokenizer
 from lightning_modules import load_model
-from lightning_modules.experiment.run_folder import RunFolder
 from tests.pretrained import save_pretrained
 from tests.questions import facts, write_jsonl
 from tests.runs import LIGHTNING, ROOT, forget_plugins, stories
@@ -27,11 +26,11 @@ from tests.runs import LIGHTNING, ROOT, forget_plugins, stories
 pytestmark = pytest.mark.slow
 
 BLOCK = re.compile(r"(?:as `(\S+)`:\s+)?```(\w*)\n(.*?)```", re.DOTALL)
-# `test_docs.py` runs the page on looking inside, which needs the real model.
+# `test_docs.py` and `cli/test_plugins.py` run these two at their real size, and check what they say.
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```" in page.read_text() and page.name != "inspection.md"
+    if "```" in page.read_text() and page.name not in ("inspection.md", "write-an-attention.md")
 ]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 PLACEHOLDERS = {
@@ -57,8 +56,17 @@ COMPARISON = {
 }
 
 
+# Where a command that has no dry run begins its work.
+WORK = {
+    "check": "cli.check.check_architecture",
+    "bench": "cli.bench.run_bench",
+    "evaluate": "cli.evaluate.evaluate_models",
+    "pathways": "cli.pathways.run_pathways",
+}
+
+
 class Planned(Exception):
-    """The command has read all that it was given, and asks for its folder."""
+    """The command has read all that it was given."""
 
 
 @pytest.fixture(scope="module")
@@ -161,10 +169,8 @@ def plan(lightning, command, flags):
         lightning(command, *flags, "--dry_run")
     elif command in ("fit", "test", "prepare"):
         assert "trainer:" in lightning(command, *flags, "--print_config").out
-    elif command == "check":
-        lightning(command, *flags, *SMALL[:2], "--model.shape.heads=4", "--data.context=64")
     else:
-        with mock.patch.object(RunFolder, "at", side_effect=Planned), pytest.raises(Planned):
+        with mock.patch(WORK[command], side_effect=Planned), pytest.raises(Planned):
             lightning(command, *flags)
 
 
@@ -189,7 +195,9 @@ def run_yaml(lightning, name, text):
     content = yaml.safe_load(text)
     Path(name).write_text(text)
     if "set" in content or "arms" in content:
-        Path("whole.yaml").write_text(yaml.safe_dump({"arms": {"mha": {}}} | content))
+        Path("whole.yaml").write_text(
+            yaml.safe_dump(content if "arms" in content else content | {"baseline": "a", "arms": {"a": {}}})
+        )
         lightning("sweep", "--config=whole.yaml", "--plugin=examples/latent.py", "--dry_run")
     else:
         lightning("describe", f"--config={name}")

@@ -118,6 +118,13 @@ def test_a_stored_sweep_trains_again_on_edited_text(expected):
     assert not any(Path("sweep", folder).exists() for point in points for folder in point.runs.values())
 
 
+@pytest.mark.parametrize("release", ["0.1"])
+def test_runs_whose_first_weights_were_overwritten_are_not_reused(expected, monkeypatch):
+    monkeypatch.setattr("lightning_modules.migrations.experiments.depends_on_constructor", lambda _: True)
+    points = make_plan(read_sweep("sweep.yaml", []), Path("sweep")).points
+    assert not Path("sweep", points[1].runs[0]).exists()
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_token_cache_is_read_and_nothing_is_encoded_again(lightning, expected, monkeypatch):
     monkeypatch.delattr(Tokenizer, "train")

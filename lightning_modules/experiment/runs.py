@@ -53,7 +53,10 @@ def fit(experiment: Experiment) -> Outcome:
     model, run = experiment.model, experiment.run
     folder = RunFolder.at(run.run_dir, experiment.attention)
     callbacks: list[Callback] = [log := TrainingLog(), matmul := MatmulLibrary(), AttentionStatistics()]
-    if experiment.config["trainer.enable_checkpointing"] is not False:
+    if (
+        experiment.config["trainer.enable_checkpointing"] is not False
+        and not experiment.config["trainer.fast_dev_run"]
+    ):
         # First, so that the log's clock starts after a checkpoint is written.
         callbacks.insert(0, Checkpoints(folder.path, run.checkpoint_every))
     samples = Samples(run.sample_prompts, run.sample_tokens)

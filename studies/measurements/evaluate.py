@@ -173,7 +173,9 @@ def _losses(results: SweepResults, tasks: Tasks, scores: RunScores) -> list[dict
         ours, theirs = (_by_seed(tasks, point, POSITION) for point in (one, reference))
         shared = ours.keys() & theirs.keys() if one is not reference else ()
         paired = [
-            seed for seed in shared if scores[one, seed][within].pairs_with(scores[reference, seed][within])
+            seed
+            for seed in shared
+            if scores[one, seed][within].examples == scores[reference, seed][within].examples
         ]
         first: dict[str, Any] = next(iter(ours.values()), {"bins": []})
         for index, edges in enumerate(first["bins"]):

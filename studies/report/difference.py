@@ -9,6 +9,7 @@ from studies.statistics import ALPHA, Interval, detectable, holm, mean_interval,
 
 Key = TypeVar("Key")
 LOWER, HIGHER, NOT_FOUND, ONE_SEED = "lower", "higher", "no difference found", "one seed"
+WITHHELD = "no verdict"
 
 
 @dataclass(frozen=True)
@@ -18,17 +19,19 @@ class Difference:
     Attributes:
         values: One for each seed.
         p_holm: The p-value after Holm's correction for `comparisons` tests. The interval is not corrected.
+        tainted: One side was scored on text that it was trained on, so this is not tested.
     """
 
     values: Sequence[float]
     p_value: float | None
     p_holm: float | None
     comparisons: int = 1
+    tainted: bool = False
 
     @classmethod
-    def of(cls, values: Sequence[float], discrete: bool = False) -> "Difference":
-        p = p_value(values, discrete)
-        return cls(values, p, p)
+    def of(cls, values: Sequence[float], discrete: bool = False, tainted: bool = False) -> "Difference":
+        p = None if tainted else p_value(values, discrete)
+        return cls(values, p, p, tainted=tainted)
 
     @property
     def mean(self) -> float:
@@ -41,7 +44,7 @@ class Difference:
     @property
     def verdict(self) -> str:
         if self.p_holm is None:
-            return ONE_SEED
+            return WITHHELD if self.tainted else ONE_SEED
         return NOT_FOUND if self.p_holm >= ALPHA else LOWER if self.mean < 0 else HIGHER
 
     @property
@@ -62,7 +65,7 @@ class Difference:
         return {
             "p_value": self.p_value,
             "p_holm": self.p_holm,
-            "verdict": self.verdict,
+            "verdict": None if self.tainted else self.verdict,
             "detectable_delta": self.detectable,
             "seeds_needed": self.seeds_needed,
         }

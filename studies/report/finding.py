@@ -40,7 +40,9 @@ def _about_arms(results: SweepResults) -> str:
         value = results.points[0].mean(key)
         return f"{baseline} reaches a {quantity} of {value:.3f}{_noise(results, key, unit)}"
     if not compared:
-        return f"No finished run pairs with one of {baseline}, by its seed and an unseen validation text"
+        return f"No point has a finished run that pairs with one of {baseline}, by seed and validation text"
+    if not (compared := [pair for pair in compared if not pair[1].tainted]):
+        return f"There is no verdict against {baseline}"
     best, gap = (max if results.quantity == ACCURACY else min)(compared, key=lambda pair: pair[1].mean)
     if all(found.interval is None for _, found in compared):
         side = "below" if gap.mean < 0 else "above"

@@ -237,22 +237,15 @@ class SweepResults:
         return self.points[one.point.reference]
 
     def difference(self, one: PointResults, key: str) -> Difference | None:
-        """None for the baseline itself, and where the two were not measured on the same tokens or bytes.
-
-        Nor is there one where either was trained on that text.
-        """
+        """None for the baseline itself, and where the two were not measured on the same tokens or bytes."""
         theirs, scale = self.reference(one).summaries, _bytes if key == BITS.key else measured_tokens
         pairs = [(ours, theirs[seed]) for seed, ours in one.summaries.items() if seed in theirs]
         pairs = [(a, b) for a, b in pairs if a.get(key) is not None and b.get(key) is not None]
         alike = self.same_text(one) and all(scale(a) == scale(b) for a, b in pairs)
-        if (
-            one is self.reference(one)
-            or not pairs
-            or not alike
-            or OVERLAP in one.caveats | self.reference(one).caveats
-        ):
+        if one is self.reference(one) or not pairs or not alike:
             return None
-        return Difference.of([a[key] - b[key] for a, b in pairs], discrete=key == ACCURACY.key)
+        tainted = OVERLAP in one.caveats | self.reference(one).caveats
+        return Difference.of([a[key] - b[key] for a, b in pairs], key == ACCURACY.key, tainted)
 
     def most_replicated(self) -> PointResults | None:
         """The point with the most seeds, if it has several."""

@@ -25,9 +25,6 @@ class RunScore:
     higher_is_better: bool | None
     caveats: Caveats
 
-    def pairs_with(self, other: "RunScore") -> bool:
-        return self.examples == other.examples and OVERLAP not in self.caveats | other.caveats
-
 
 RunScores = dict[tuple[PointResults, int], dict[str, RunScore]]
 """By the point and the seed, and then by the score's name."""
@@ -107,4 +104,6 @@ def _of_training(one: PointResults, seed: int) -> dict[str, RunScore]:
 def _difference(ours: dict[int, RunScore], theirs: dict[int, RunScore]) -> Difference | None:
     pairs = [(score, theirs[seed]) for seed, score in ours.items() if seed in theirs]
     gaps = [a.value - b.value for a, b in pairs if a.value is not None and b.value is not None]
-    return Difference.of(gaps, discrete=True) if gaps and all(a.pairs_with(b) for a, b in pairs) else None
+    if not gaps or any(a.examples != b.examples for a, b in pairs):
+        return None
+    return Difference.of(gaps, True, tainted=any(OVERLAP in a.caveats | b.caveats for a, b in pairs))

@@ -136,7 +136,8 @@ def test_from_python_with_a_trainer_of_ones_own(teacher, tiny):
     module = Conversion(
         str(teacher), attention=["keep", "mqa"], match_steps=1, calibration_tokens=1024, optimizer="adamw"
     )
-    data = Corpus(tiny[0].partition("=")[2], context=16, batch_size=4)
+    source, validation = (flag.partition("=")[2] for flag in tiny[:2])
+    data = Corpus(source, validation=validation, context=16, batch_size=4)
     make_trainer(max_steps=1, accelerator="cpu", logger=False).fit(module, data)
     assert [block.attention.kv_heads for block in module.decoder.blocks] == [4, 1]
     assert module.scores["val_loss"] == pytest.approx(module.facts["matched_loss"], abs=0.2)

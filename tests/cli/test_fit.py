@@ -28,7 +28,7 @@ def test_a_run_leaves_its_folder_and_ends_with_a_table(lightning, tiny, rendered
         assert str(folder / name) in output.out
     found = summary(folder)
     assert f"{found['val_bpb']:.4f}" in output.out
-    assert (found["format"], found["kernel"], found["steps"], found["tokens"]) == (1, "sdpa", 6, 6 * 8 * 16)
+    assert (found["format"], found["kernel"], found["steps"], found["tokens"]) == (2, "sdpa", 6, 6 * 8 * 16)
     assert "CUDA" in found["kernel_reason"]
     assert found["tokens_per_second"] > 0
     assert found["params_total"] == sum(tensor.numel() for tensor in weights(folder).values())

@@ -104,7 +104,10 @@ def test_a_sweep_checks_before_its_first_run_and_marks_its_report(lightning, fla
     assert [point["check_skipped"] for point in summary("out")["points"]] == [False, True]
     with Path("out/results.csv").open() as file:
         assert [row["check_skipped"] for row in csv.DictReader(file)] == ["False", "True"]
-    assert "left ahead unchecked" in Path("out/report.html").read_text()
+    assert (
+        "ahead: This rests on a plugin that --skip_check left unchecked"
+        in Path("out/report.html").read_text()
+    )
 
 
 @pytest.mark.usefixtures("unrendered")

@@ -50,8 +50,9 @@ def test_changed_code_is_not_mistaken_for_the_run(lightning, tiny):
     forget_plugins()
     Path("mine.py").write_text(EXAMPLE.replace("self.down(x)", "self.down(x).tanh()"))
     assert "has changed" in lightning(*fit, status=2).err
-    with pytest.warns(UserWarning, match="has changed"):
-        lightning("generate", "run", "--plugin=mine.py", "--max_new_tokens=1")
+    generate = ["generate", "run", "--plugin=mine.py", "--max_new_tokens=1"]
+    assert "has changed" in lightning(*generate, status=2).err
+    assert "other code" in lightning(*generate, "--allow_changed_code").err
 
 
 def test_a_class_path_needs_no_registration(lightning, tiny):

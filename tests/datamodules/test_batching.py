@@ -50,7 +50,7 @@ def test_a_step_is_the_same_on_any_layout_and_after_a_resume():
         ranks, accumulation, micro, step = (generator.randint(1, 4) for _ in range(4))
         data, size = Numbers(range(generator.randint(1, 30))), ranks * accumulation * micro
         expected = take(TrainingLoader(data, BatchLayout(size), seed), step + 2)[step:]
-        trainer = SimpleNamespace(global_step=0)
+        trainer = SimpleNamespace(global_step=0, lightning_module=None)
         layouts = [BatchLayout(size, rank, ranks, accumulation) for rank in range(ranks)]
         loaders = [TrainingLoader(data, layout, seed, trainer) for layout in layouts]
         trainer.global_step = step

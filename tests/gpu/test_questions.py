@@ -19,7 +19,7 @@ def test_a_model_learns_answers_in_bf16_and_gives_them_as_the_cpu_does(lightning
     asking = ["test", *flags, "--model.pretrained=run", "--data.batch_size=7"]
     lightning(*asking, *bf16, "--run_dir=found")
     lightning(*asking, "--trainer.accelerator=cpu", "--trainer.precision=32-true", "--run_dir=expected")
-    assert summary("found")["em"] > 0.8
+    assert sum(row["em"] for row in predictions("found")) > 0.8 * 20
     assert summary("found")["answer_ppl"] == pytest.approx(summary("expected")["answer_ppl"], rel=0.05)
     # An answer that it has not learned is a guess, which rounding can change.
     for found, expected in zip(predictions("found"), predictions("expected"), strict=True):

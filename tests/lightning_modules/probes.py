@@ -16,6 +16,7 @@ from torch import nn
 
 from attention import register
 from attention.variants.gqa import MultiHeadAttention
+from datamodules.roles import Role
 from decoder import network
 from lightning_modules.distributed.shards import full_tensor, local
 
@@ -27,7 +28,13 @@ def probe(name, **arguments):
     return "--trainer.callbacks+=" + json.dumps({"class_path": f"{__name__}.{name}", "init_args": arguments})
 
 
-class Signal(Callback):
+class Probe(Callback):
+    """It leaves the weights alone, so a run may go on without it."""
+
+    role = Role.SHOWN
+
+
+class Signal(Probe):
     """Signals its own process at the end of a micro-batch, counted from 0."""
 
     def __init__(self, batch: int, number: int = signal.SIGTERM.value, rank: int = 0):
@@ -42,7 +49,7 @@ class Signal(Callback):
             os.kill(os.getpid(), self.number)
 
 
-class Batches(Callback):
+class Batches(Probe):
     """Appends a line for each batch."""
 
     def __init__(self, path: str):
@@ -53,7 +60,7 @@ class Batches(Callback):
             print(trainer.global_step, batch["inputs"].tolist(), file=file)
 
 
-class FullDisk(Callback):
+class FullDisk(Probe):
     """From a step on, one rank cannot write a file of more than 20 kB."""
 
     def __init__(self, step: int, rank: int = 0):
@@ -64,7 +71,7 @@ class FullDisk(Callback):
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
 
-class KillInWrite(Callback):
+class KillInWrite(Probe):
     """Dies by SIGKILL when half of a checkpoint's file is on disk."""
 
     def __init__(self, step: int):
@@ -81,7 +88,7 @@ class KillInWrite(Callback):
             save, torch.save = torch.save, save_half
 
 
-class Holdings(Callback):
+class Holdings(Probe):
     """Writes the bytes that each rank holds: the most while blocks are built, and after training."""
 
     def setup(self, trainer, module, stage):
@@ -101,7 +108,7 @@ class Holdings(Callback):
         Path(f"held-{trainer.global_rank}-of-{trainer.world_size}.json").write_text(json.dumps(found))
 
 
-class Traffic(Callback):
+class Traffic(Probe):
     """Counts the first rank's collectives, from the start of one step to the start of the next."""
 
     def __init__(self, step: int):
@@ -122,7 +129,7 @@ class Traffic(Callback):
             Path("traffic.json").write_text(json.dumps(calls))
 
 
-class FirstGradients(Callback):
+class FirstGradients(Probe):
     """Saves the gradients of the first step, as the first rank has them."""
 
     def __init__(self, path: str):

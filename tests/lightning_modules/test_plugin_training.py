@@ -182,7 +182,7 @@ def test_every_way_of_loading_gives_the_unsaved_tensors(lightning, tiny, trained
 
 def test_a_run_that_began_from_overwritten_weights_is_not_continued(lightning, tiny, trained):
     stored = checkpoint(trained(*FLAGS))
-    del stored["attnlab"]["seed"]
+    stored["attnlab"]["written_by"] = "0.1"
     Path("run/checkpoints").mkdir(parents=True)
     torch.save(stored, "run/checkpoints/last.ckpt")
     assert "overwrote the first weights" in lightning("fit", *tiny, *FLAGS, "--run_dir=run", status=2).err

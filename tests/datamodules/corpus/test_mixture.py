@@ -31,7 +31,9 @@ def test_a_mixture_draws_by_weight_whatever_the_step_it_starts_at(prepared, writ
     batches = list(islice(corpus.train_dataloader(), 5))
     for batch in batches:
         assert sum("1851" in corpus.tokenizer.decode(row.tolist()) for row in batch["inputs"]) == 6
-    corpus.trainer = SimpleNamespace(global_step=4, global_rank=1, world_size=2, accumulate_grad_batches=1)
+    corpus.trainer = SimpleNamespace(
+        lightning_module=None, global_step=4, global_rank=1, world_size=2, accumulate_grad_batches=1
+    )
     assert torch.equal(next(iter(corpus.train_dataloader()))["inputs"], batches[4]["inputs"][4:])
     others = [prepared(names, weights=weights, **settings) for weights in ([0.3, 0.1], [1, 1], None)]
     assert [other.fingerprint() == corpus.fingerprint() for other in others] == [True, False, False]

@@ -39,5 +39,5 @@ def test_documents_open_with_the_prefix_which_is_never_a_target(corpus_with, pre
 
 def test_only_a_prefix_other_than_the_end_of_text_changes_the_fingerprint(corpus_with):
     corpora = [corpus_with(prefix) for prefix in (None, (), (0,), (7,))]
-    assert [one.fingerprint() == corpora[0].released_fingerprint() for one in corpora] == [1, 1, 1, 0]
+    assert [one.fingerprint() == corpora[0].streams_digest() for one in corpora] == [1, 1, 1, 0]
     assert len({one.summary()["cache"] for one in corpora}) == 1

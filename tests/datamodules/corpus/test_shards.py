@@ -53,7 +53,7 @@ def test_shards_of_any_size_give_the_released_tokens(prepared, folder, small, na
         small(generator.randint(500, 30_000), generator.randint(1, 100_000))
         corpus = prepared(folder, using=None, vocab_size=300, cache_dir=cache, **SETTINGS[name])
         fingerprint, removed_bytes = RELEASED[name]
-        assert corpus.released_fingerprint() == fingerprint
+        assert corpus.streams_digest() == fingerprint
         if name != "limited":  # There, the count runs to the end of the last shard.
             assert corpus.summary()["removed_bytes"] == removed_bytes
 

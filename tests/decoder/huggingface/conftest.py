@@ -75,6 +75,7 @@ def checkpoint_of(tmp_path, tokenizer):
             "architecture": decoder.architecture.to_dict(),
             "plugin": origin and asdict(origin),
             "tokenizer": tokenizer.to_dict(),
+            "config": {},
             "context": 64,
             "document_mask": False,
         }

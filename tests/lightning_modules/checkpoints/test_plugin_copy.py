@@ -46,8 +46,7 @@ def test_a_run_outlives_its_plugins_files(lightning, fit):
     copy = "--plugin=run/plugin/sharp.py"
     assert copy in lightning(*fit, status=2).err
     assert copy in lightning("export", "run", "--plugin=own/sharp.py", "--out=out", status=2).err
-    with pytest.warns(UserWarning, match=f"has changed.*{copy}"):
-        lightning("generate", "run", "--plugin=own/sharp.py", "--max_new_tokens=1")
+    assert copy in lightning("generate", "run", "--plugin=own/sharp.py", status=2).err
     forget_plugins()
     lightning("validate", "--config=run/config.yaml", copy)
     assert summary("run/validate")["val_loss"] == pytest.approx(summary("run")["val_loss"], abs=1e-6)

@@ -224,4 +224,4 @@ def test_a_truncated_or_newer_checkpoint_is_named(lightning, tiny, finished):
     stored["attnlab"]["format"] += 1
     torch.save(stored, path)
     for command in commands:
-        assert "newer checkpoint format" in lightning(*command, status=2).err
+        assert "format 3 of a newer attnlab" in lightning(*command, status=2).err

@@ -39,7 +39,7 @@ def test_each_damaged_file_is_rebuilt_or_named(lightning, tiny, finished, monkey
             output = lightning("fit", *tiny, "--run_dir=run", "--trainer.max_steps=9", status=2)
             outcomes[path.name] = str(path) in output.err and "named"
     rebuilt = ("summary.json", "config.yaml", "loss.png", "loss.pdf", "loss.csv")
-    named = ("last.ckpt", "before_decay.ckpt", "metrics.csv")
+    named = ("last.ckpt", "before_decay.ckpt", "metrics.csv", "validation_text.jsonl")
     assert outcomes == dict.fromkeys(rebuilt, True) | dict.fromkeys(named, "named")
 
 

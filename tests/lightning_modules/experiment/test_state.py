@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
+from datamodules.roles import Role
 from lightning_modules import load_model
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import state_of
@@ -21,6 +22,8 @@ IMPATIENT = [*EARLY, "--trainer.callbacks.min_delta=9", "--trainer.callbacks.pat
 
 
 class Ends(Callback):
+    role = Role.SHOWN
+
     def __init__(self, step: int = 2, crash: bool = False):
         self.step, self.crash = step, crash
 
@@ -49,16 +52,15 @@ def test_a_run_that_is_cut_short_has_no_result_and_continues(lightning, tiny, fl
     assert (state().name, Path("run/summary.json").exists()) == ("interrupted", False)
     lightning("fit", *tiny, "--run_dir=run")
     assert (state().name, summary("run")["state"], summary("run")["steps"]) == ("finished", "finished", 6)
-    if "Ends" in flag:
-        lightning("fit", *tiny, "--run_dir=whole")
-        torch.testing.assert_close(weights("run"), weights("whole"), atol=0, rtol=0)
+    lightning("fit", *tiny, "--run_dir=whole")
+    torch.testing.assert_close(weights("run"), weights("whole"), atol=0, rtol=0)
 
 
 def test_a_released_summary_of_a_run_cut_short_is_no_result(lightning, tiny):
     lightning("fit", *tiny, f"--trainer.callbacks+={__name__}.Ends", "--run_dir=run")
     Path("run/summary.json").write_text(json.dumps({"format": 1, "steps": 2}))
     assert state().name == "interrupted"
-    assert "step 2 of a run of 6" in lightning("validate", "--run_dir=run", "--wandb=false").err
+    assert "step 2 of a run of 6" in lightning("validate", "--run_dir=run", "--wandb=false").out
     assert "Resuming at step 2" in lightning("fit", *tiny, "--run_dir=run").err
 
 

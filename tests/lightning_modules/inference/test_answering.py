@@ -53,21 +53,26 @@ def test_fine_tuning_lifts_em_and_the_report_says_what_was_trained_on(lightning,
     lightning("fit", *asking(base, capitals), "--trainer.max_steps=100", "--run_dir=tuned")
     output = lightning("test", *asking("tuned", capitals), "--run_dir=after").out
     before, after, rows = summary("before"), summary("after"), predictions("after")
-    print(before["em"], after["em"])
+    unseen = [row for row in rows if not row["trained_on"]]
     assert before["em"] < 0.05
-    assert after["em"] > 0.9
-    assert (before["trained_on"], after["trained_on"], after["not_trained_on"]["examples"]) == (0, 38, 2)
-    assert "fine-tuned on 38 of these" in output
+    assert sum(row["em"] for row in rows) > 0.9 * 40
+    assert (before["trained_on"], after["trained_on"], after["examples"]) == (0, 38, 2)
+    assert after["em"] == sum(row["em"] for row in unseen) / 2
+    assert "38 questions were trained on" in output
     assert "em (unofficial)" in output
     assert after["unofficial"] == ["em", "f1"]
-    assert list(after["by_popularity"]) == ["0-9", "10-99", "100-999"]
-    for relation, scores in after["by_relation"].items():
-        part = [row["accuracy"] for row in rows if row["metadata"]["relation"] == relation]
-        assert (scores["examples"], scores["accuracy"]) == (20, pytest.approx(sum(part) / 20))
+    assert list(before["by_popularity"]) == ["0-9", "10-99", "100-999"]
+    for folder, asked in (("before", predictions("before")), ("after", unseen)):
+        for relation, scores in summary(folder)["by_relation"].items():
+            part = [row["accuracy"] for row in asked if row["metadata"]["relation"] == relation]
+            assert (scores["examples"], scores["accuracy"]) == (
+                len(part),
+                pytest.approx(sum(part) / len(part)),
+            )
     lightning("test", "--run_dir=tuned", "--data.split=validation", "--wandb=false")
     assert summary("tuned/test-popqa")["answer_ppl"] == pytest.approx(summary("tuned")["val_answer_ppl"])
     lightning("test", "--run_dir=tuned", "--wandb=false")
-    assert [summary(f"tuned/{name}")["examples"] for name in ("test-popqa", "test-popqa-2")] == [2, 40]
+    assert [len(predictions(f"tuned/{name}")) for name in ("test-popqa", "test-popqa-2")] == [2, 40]
 
 
 def test_the_loss_is_on_answer_tokens_only(lightning, base, tmp_path):
@@ -99,7 +104,7 @@ def test_a_model_trains_on_questions_from_scratch(lightning, capitals):
     flags = ["--config=qa/questions", f"--data.source={capitals}", "--wandb=false", "--model.shape.layers=1"]
     lightning("fit", *flags, "--trainer.max_steps=40", "--run_dir=run")
     lightning("test", *flags, "--run_dir=run")
-    assert summary("run/test-questions")["em"] > 0.9
+    assert sum(row["em"] for row in predictions("run/test-questions")) > 0.9 * 40
 
 
 @pytest.mark.parametrize(("count", "command", "ddp_ranks"), [(7, "predict", 3), (1, "test", 2)])

@@ -1,5 +1,6 @@
 """A tainted number is refused or left out, or carries its caveat wherever it is shown."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -20,10 +21,10 @@ def _inputs(lightning, unrendered):
     Path("train.txt").write_text(text(0, 200))
 
 
-def shown_in(folder):
-    """Whether a word is in each of the report's forms."""
+def forms_without(caveat):
+    """The report's files that have neither the caveat's name nor its sentence."""
     files = ("report.html", "results.csv", "tables/results.md", "tables/results.tex", "summary.json")
-    return lambda word: {word in Path(folder, name).read_text() for name in files}
+    return [name for name in files if not re.search(caveat, Path("report", name).read_text())]
 
 
 def test_overlap_gets_no_verdict(lightning):
@@ -39,7 +40,7 @@ def test_overlap_gets_no_verdict(lightning):
             lightning(*FIT, *flags, f"--run_dir=runs/{attention}-{seed}")
     assert "overlap" in lightning("report", "runs", "--run_dir=report").out
     assert [point["verdict"] for point in summary("report")["points"]] == [None, None]
-    assert shown_in("report")("overlap") == {True}
+    assert forms_without("overlap|also occurs in the training") == []
 
 
 def test_a_lossy_tokenizer_gets_no_bits_per_byte(lightning):
@@ -53,7 +54,7 @@ def test_a_lossy_tokenizer_gets_no_bits_per_byte(lightning):
     assert summary("lossy").get("val_bpb") is None
     lightning("report", "whole", "lossy", "--run_dir=report")
     assert summary("report")["points"][1].get("delta_bpb_mean") is None
-    assert shown_in("report")("lossy tokenizer") == {True}
+    assert forms_without("lossy tokenizer|tokenizer loses") == []
 
 
 def test_old_weights_under_changed_code_are_refused_or_marked(lightning):
@@ -68,7 +69,7 @@ def test_old_weights_under_changed_code_are_refused_or_marked(lightning):
         assert "--allow_changed_code" in lightning(*flags, status=2).err
         assert "other code" in "".join(lightning(*flags, "--allow_changed_code"))
     assert list(summary("validate")["caveats"]) == ["changed code"]
-    assert "changed code" in Path("evaluate/scores.csv").read_text()
+    assert "other code" in Path("evaluate/scores.csv").read_text()
 
 
 def test_an_unfinished_run_is_marked_in_all_that_comes_from_it(lightning):
@@ -103,16 +104,12 @@ def test_equal_weights_get_equal_scores_whatever_their_runs_text_and_context(lig
 
 def test_questions_that_one_model_was_trained_on_are_left_out_for_all(lightning):
     lightning(*FIT, "--data.context=64", "--run_dir=base")
-    for name, rows in {"learned": facts(30)[:20], "new": facts(30)[20:], "all": facts(30)}.items():
+    Path("set").mkdir()
+    for name, rows in {"set/train": facts(30)[:20], "set/dev": facts(30)[20:], "all": facts(30)}.items():
         write_jsonl(f"{name}.jsonl", rows)
-    flags = [
-        "--config=qa/questions",
-        "--data.train=learned.jsonl",
-        "--data.source=new.jsonl",
-        "--wandb=false",
-    ]
+    flags = ["--config=qa/questions", "--data.source=set", "--wandb=false"]
     lightning("fit", *flags, "--model.pretrained=base", "--trainer.max_steps=4", "--run_dir=tuned")
-    lightning("evaluate", "base", "tuned", "--tasks", "all=all.jsonl", "new=new.jsonl", "--run_dir=out")
+    lightning("evaluate", "base", "tuned", "--tasks", "all=all.jsonl", "new=set/dev.jsonl", "--run_dir=out")
     scores = {(row["model"], row["task"], row["metric"]): row for row in summary("out")["scores"]}
     for model in ("base", "tuned"):
         mixed, new = (scores[model, task, "answer_ppl"] for task in ("all", "new"))

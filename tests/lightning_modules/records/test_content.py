@@ -139,7 +139,7 @@ def test_an_edit_is_seen_and_a_move_is_none(lightning, unrendered, case, command
             return lightning(
                 "fit", "--config=small.yaml", "--config=given.yaml", "--run_dir=out", status=status
             )
-        sweep = {"base": "small.yaml", "set": yaml.safe_load(given), "arms": {"only": {}}}
+        sweep = {"base": "small.yaml", "set": yaml.safe_load(given), "baseline": "a", "arms": {"a": {}}}
         Path("sweep.yaml").write_text(yaml.safe_dump(sweep))
         return lightning("sweep", "--config=sweep.yaml", "--run_dir=out")
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from attention import ConfigError
-from datamodules import DataError
+from attention.kernels import BACKENDS
+from datamodules import DataError, Tokenizer
 from datamodules.roles import Role, Shown
 from lightning_modules import LanguageModel
 from lightning_modules.experiment import Experiment, fit
@@ -54,14 +55,16 @@ WORDS = [
     "other",
     "other.jsonl",
     "mine=q.jsonl",
-    "reference",
+    "tokenizer.json",
     "simple",
     "00:01:00:00",
     "auto",
 ]
-WORDS += [str(ROOT / "examples/latent.py")]
+WORDS += [*BACKENDS, str(ROOT / "examples/latent.py")]
 # Another value starts processes, and `distributed/` compares those with one.
 SEVERAL_PROCESSES = ("trainer.devices", "trainer.num_nodes", "trainer.strategy")
+# Another value needs a hub, or is refused beside a stored model or a log.
+NO_OTHER_VALUE = {"data.revision", "data.tokenizer", "trainer.barebones"}
 
 
 def other_values(value, kinds):
@@ -71,7 +74,7 @@ def other_values(value, kinds):
         elif kind is bool:
             yield from (True, False)
         elif kind is int:
-            yield from (2, 1000, 2 * value if isinstance(value, int) else 3)
+            yield from (2, 3, 8, 1024)
         elif kind is float:
             yield 0.25 if value == 0.5 else 0.5
         elif kind is str:
@@ -131,6 +134,7 @@ def inputs(tmp_path, monkeypatch):
         Path(name).write_text(stories(60, seed))
     for seed, name in enumerate(("q.jsonl", "other.jsonl")):
         write_jsonl(name, facts(24, seed))
+    Tokenizer.train([stories(20, seed=3)], 270).backend.save("tokenizer.json")
     for seed, name in enumerate(("base", "other")):
         flags = [*BASES["text"][1], *SHORT, "--data.context=64", f"--seed_everything={seed}"]
         fit(Experiment([*flags, f"--run_dir={name}"]))
@@ -146,7 +150,8 @@ def test_no_setting_changes_the_result_and_not_the_record(inputs, base):
     verdicts = {key: trial.verdicts(key) for key in keys}
     assert [key for key, found in verdicts.items() if any(found)] == []
     # A setting that took no other value is safe only if the record holds it as it is.
-    assert [key for key, found in verdicts.items() if not found and key not in trial.record.settings] == []
+    untried = {key for key, found in verdicts.items() if not found} - trial.record.settings.keys()
+    assert untried <= NO_OTHER_VALUE, sorted(untried)
 
 
 class Careless(LanguageModel):

@@ -69,7 +69,7 @@ class Guarded(SimpleHTTPRequestHandler):
 def test_a_secret_is_used_and_is_nowhere_written_or_printed(lightning, monkeypatch, tmp_path, address):
     pytest.importorskip("aiohttp")
     monkeypatch.setenv("ATTNLAB_CACHE", str(tmp_path / "cache"))
-    Path("sweep.yaml").write_text("base: tiny.yaml\narms: {mha: {}}\n")
+    Path("sweep.yaml").write_text("base: tiny.yaml\nbaseline: mha\narms: {mha: {}}\n")
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Guarded, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         source = "--data.source=" + address.format(f"127.0.0.1:{server.server_port}")

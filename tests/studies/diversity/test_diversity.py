@@ -85,7 +85,7 @@ def test_the_command_takes_models_and_sweeps(lightning, tiny):
     assert list(ours["uncentered"]) == pytest.approx(expected)
     assert (ours["untrained_uncentered"] != ours["uncentered"]).all()
     assert summary("out")["models"][-2]["uncentered"] == pytest.approx(np.mean(expected))
-    assert summary("out")["text"].endswith("valid.txt")
+    assert summary("out")["text"] == "the held-out text of eg seed=0"
     assert "another command" in lightning("diversity", run, f"--run_dir={run}", status=2).err
 
 

@@ -62,7 +62,7 @@ def test_questions_are_scored_as_test_scores_them(lightning, trained):
 
 def test_a_needle_lies_at_its_depth_and_only_its_own_number_counts(monkeypatch):
     tokenizer = Tokenizer.train([" ".join((*needle.FILLER, needle.NEEDLE, needle.QUESTION)) * 5], 340)
-    task = needle.Needles.of("needle_multikey", tokenizer, 128, Evaluation(["needle"], limit=5))
+    (task,) = needle.Needles.of("needle_multikey", [tokenizer], 128, Evaluation(["needle"], limit=5))
     assert {one.length for one in task.haystacks} == {256, 512}
     for one in task.haystacks:
         text = tokenizer.decode(one.ids)

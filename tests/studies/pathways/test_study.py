@@ -38,9 +38,12 @@ def flags(tmp_path_factory):
             f"--data.source={known}",
             *model,
             "--wandb=false",
-            f"--run_dir={folder / 'model'}",
+            f"--run_dir={folder / 'run'}",
         ]
     )
+    # As for a model from elsewhere, nothing says which questions it has seen.
+    assert not main(["export", str(folder / "run"), f"--out={folder / 'model'}"])
+    (folder / "model/trained_on.json").unlink()
     common = ["--accelerator=cpu", "--wandb=false", "--max_new_tokens=6", "--min_group=3", "--penalties=0.1"]
     return ["pathways", folder / "model", "--data", f"popqa={asked}", *common, "--run_dir=out"]
 

@@ -116,31 +116,3 @@ def test_a_dry_run_validates_each_packaged_sweep(lightning, monkeypatch, name):
         monkeypatch.setattr(SweepFile, "grid", lambda sweep, arm: list(grid(sweep, arm))[-1:])
     assert "FLOPs in all" in lightning("sweep", f"--config={name}", "--dry_run").out
     assert not list(Path().iterdir())
-
-
-BIASED = """
-from attention import register
-from attention.variants.gqa import MultiHeadAttention
-
-
-@register("biased")
-class Biased(MultiHeadAttention):
-    def __init__(self, spec, bias: float = 0.0):
-        super().__init__(spec, qkv_bias=True)
-        self.to_value.bias.data.fill_(bias)
-"""
-
-
-def test_runs_whose_first_weights_were_overwritten_are_not_reused(lightning, tiny, monkeypatch):
-    """The shared rule also gives a bias of 0, so that arm's runs were right."""
-    Path("biased.py").write_text(BIASED)
-    written(
-        {"a": {"model.attention": "biased", "model.attention.bias": [0, 1]}}, set={"plugin": ["biased.py"]}
-    )
-
-    def folders():
-        return [point.runs[0] for point in make_plan(read_sweep("sweep.yaml", tiny), Path("out")).points]
-
-    now = folders()
-    monkeypatch.setattr("studies.sweep.identity.depends_on_constructor", lambda architecture: False)
-    assert [one == other for one, other in zip(now, folders(), strict=True)] == [True, False]

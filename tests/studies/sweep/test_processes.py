@@ -39,7 +39,7 @@ def test_a_process_takes_further_runs_until_it_crashes_or_the_sweep_ends(monkeyp
     def run(name, seed=0, steps=2):
         own = {"run_dir": name, "seed_everything": seed}
         own["trainer"] = point.settings["trainer"] | {"max_steps": steps}
-        return Run(point.settings | own, point.inputs, point.checked)
+        return Run(point.settings | own, point.record.content, point.checked)
 
     def processes(name):
         return {line for line in Path(name, "log.txt").read_text().splitlines() if line.startswith("process")}
