@@ -47,7 +47,7 @@ ONLY_PLANNED = re.compile(
     r"|(--qa|--data|needle) popqa |qa/(popqa|nq)(?!.*data\.source)"
 )
 SHORT = ["--trainer.max_steps=2", "--data.context=32", "--data.batch_size=2", "--wandb=false"]
-SMALL = ["--model.shape.layers=2", "--model.shape.width=64", "--data.vocab_size=300"]
+SMALL = ["--model.shape.layers=4", "--model.shape.width=64", "--data.vocab_size=300"]
 COMPARISON = {
     "seeds": [0],
     "tune": False,

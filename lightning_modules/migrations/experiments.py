@@ -25,8 +25,8 @@ from lightning_modules.migrations.folders import adopt
 from lightning_modules.migrations.models import WRITTEN_BY
 from lightning_modules.migrations.plugins import earlier_digests
 from lightning_modules.models import StoredModel
-from lightning_modules.records.record import HELD_OUT, PLUGIN, PRECISION, TOKENS, Record
-from lightning_modules.settings.plain import flatten
+from lightning_modules.records.record import CALLBACKS, HELD_OUT, PLUGIN, PRECISION, TOKENS, Record, recorded
+from lightning_modules.settings.plain import as_list, flatten
 
 # A sweep named its runs by a digest of their inputs and of all settings but these.
 UNNAMED = (
@@ -62,7 +62,7 @@ def recognised(stored: Record, wanted: Record, model: DecoderModule) -> Record:
             "with the model's own prefix, such as BOS, so the run's earlier losses are not comparable. "
             "`validate` scores it again."
         )
-    return _with_todays(stored, wanted, inputs)
+    return _with_todays(stored, wanted, inputs, model)
 
 
 def has_other_first_weights(stored: Mapping[str, Any], model: DecoderModule) -> bool:
@@ -89,7 +89,7 @@ def adopted(
     code = wanted.code.get(PLUGIN)
     records = {
         folder: replace(
-            _with_todays(one, wanted, wanted.inputs), code=wanted.code, questions=wanted.questions
+            _with_todays(one, wanted, wanted.inputs, model), code=wanted.code, questions=wanted.questions
         )
         for folder, one in runs.items()
     }
@@ -103,11 +103,20 @@ def adopted(
     return records
 
 
-def _with_todays(stored: Record, wanted: Record, inputs: Mapping[str, str | None]) -> Record:
+def _with_todays(
+    stored: Record, wanted: Record, inputs: Mapping[str, str | None], model: DecoderModule
+) -> Record:
     precision = stored.settings.get(PRECISION) or wanted.settings[PRECISION]
     code = {key: value for key, value in stored.code.items() if value or key in wanted.code}
     known: dict[str, str | None] = {key: value for key, value in inputs.items() if value}
-    return replace(stored, settings=stored.settings | {PRECISION: precision}, code=code, inputs=known)
+    settings = stored.settings | {PRECISION: precision}
+    if None in stored.code.values():  # A callback could not yet say that it only watches.
+        given = as_list(recorded({CALLBACKS: model.config["trainer"]["callbacks"]})[CALLBACKS])
+        watching = [one for one in given if one not in as_list(wanted.settings[CALLBACKS])]
+        settings[CALLBACKS] = [one for one in as_list(settings[CALLBACKS]) if one not in watching] or None
+        if not settings[CALLBACKS]:
+            settings.pop("trainer.val_check_interval", None)
+    return replace(stored, settings=settings, code=code, inputs=known)
 
 
 def _config(run: Path) -> dict[str, Any] | None:

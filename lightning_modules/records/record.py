@@ -9,9 +9,9 @@ from datamodules.cache import digest
 SEED, STEPS, PRECISION = "seed_everything", "trainer.max_steps", "trainer.precision"
 TOKENS, TRAINING_TEXT, HELD_OUT, TOKENIZER = "tokens", "training text", "validation text", "tokenizer"
 BASE_WEIGHTS, TEACHER = "base weights", "teacher"
-PLUGIN = "plugin's code"
+PLUGIN, CALLBACKS = "plugin's code", "trainer.callbacks"
 # The settings that name classes, with their arguments.
-CLASS_SETTINGS = ("trainer.callbacks", "trainer.plugins", "optimizer", "lr_scheduler")
+CLASS_SETTINGS = (CALLBACKS, "trainer.plugins", "optimizer", "lr_scheduler")
 
 
 @dataclass(frozen=True)

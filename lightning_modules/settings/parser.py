@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,6 +46,13 @@ class Parser(ArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise argparse.ArgumentError(None, UNION_NOISE.sub("", " ".join(message.split()))[:600]) from ex
+
+    def format_help(self) -> str:
+        """Shows each type without its role."""
+        for action in self._actions:
+            if "Annotated" in str(hint := getattr(action, "_typehint", None)):
+                action._typehint = reduce(or_, members_of(hint))  # type: ignore[attr-defined]
+        return super().format_help()
 
     def read(self, assignments: Sequence[Assignment]) -> dict[str, Any]:
         """Every setting by its dotted key, as plain data: the last value that was given, else the default."""
@@ -113,16 +121,9 @@ class Parser(ArgumentParser):
             if one.stored and (found := FOREIGN_CLASS.search(text)):
                 # Importing a class runs its module, which only the user may ask for.
                 raise ConfigError(f"{one.origin} was trained with {found['path']}. Give `{one.key}` again.")
-            value = (
-                one.value
-                if isinstance(one.value, str)
-                else _class_path(one.value)
-                if isinstance(one.value, type)
-                else text
-            )
-            flags.append(
-                f"--{one.key}" if one.value is None and one.key.endswith(".help") else f"--{one.key}={value}"
-            )
+            value = json.loads(text) if isinstance(one.value, str | type) else text
+            asks_for_help = one.value is None and one.key.endswith(".help")
+            flags.append(f"--{one.key}" if asks_for_help else f"--{one.key}={value}")
         keys = [self._owner(one.key) or one.key.removesuffix("+") for one in given]
         try:
             return self._parsed(flags, keys) if flags else {}

@@ -33,7 +33,7 @@ def is_plain(kind: Any) -> bool:
 
 def typed(one: Assignment, kinds: Collection[Any]) -> Any:
     """Text may stand for any other value, as it does in a flag."""
-    if kinds and set(kinds) <= TEXT:
+    if set(kinds) <= TEXT and set(kinds) - {NoneType}:
         return _text(one, kinds)
     with suppress(ValueError):
         return _converted(one.value, kinds)

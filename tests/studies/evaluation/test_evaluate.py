@@ -64,10 +64,10 @@ def test_a_needle_lies_at_its_depth_and_only_its_own_number_counts(monkeypatch):
     tokenizer = Tokenizer.train([" ".join((*needle.FILLER, needle.NEEDLE, needle.QUESTION)) * 5], 340)
     (task,) = needle.Needles.of("needle_multikey", [tokenizer], 128, Evaluation(["needle"], limit=5))
     assert {one.length for one in task.haystacks} == {256, 512}
-    for one in task.haystacks:
-        text = tokenizer.decode(one.ids)
+    for one, ids in zip(task.haystacks, task.prompts, strict=True):
+        text = tokenizer.decode(ids)
         key = text.rpartition("number of the ")[2].removesuffix(" is")
-        assert one.length - 24 < len(one.ids) + needle.NEW_TOKENS <= one.length
+        assert one.length - 24 < len(ids) + needle.NEW_TOKENS <= one.length
         assert text.count(f"{key} is {one.number}.") == text.count(one.number) == 1
         before = sum(text[: text.index(one.number)].count(filler) for filler in needle.FILLER)
         assert before == round(one.depth * sum(map(text.count, needle.FILLER)))

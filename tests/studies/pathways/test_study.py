@@ -61,7 +61,6 @@ def test_every_experiment_runs_and_a_small_set_is_left_out(lightning, flags):
     assert "wrong answers, and a probe needs 20 of each" in small["refused"]
     assert small["refused"] in Path("out/report.html").read_text()
     assert "mine left out" in output
-    assert (found["trained_on"], "were fine-tuned on" in output) == (76, True)
     assert [name for name in EXPERIMENTS if "refused" in found[name] and name != "mixture"] == []
     # So few samples may not fill both experts. Planted data shows what they do.
     assert ("mixture_of_probes" in found["auc"]) != ("Mixture was refused on popqa: a fold's" in output)
@@ -165,3 +164,11 @@ def test_the_packaged_configs_are_valid_and_flags_replace_their_lists(
     lightning("pathways", "mine", f"--config=pathways/{name}", "--data=nq")
     assert (len(seen[0].models), len(seen[0].data), seen[0].limit) == (models, 4, limit)
     assert (seen[1].models, seen[1].data, seen[1].limit) == (["mine"], ["nq"], limit)
+
+
+@pytest.mark.usefixtures("drafts")
+def test_questions_that_were_trained_on_are_left_out(lightning, flags):
+    output = lightning(flags[0], flags[1].with_name("run"), *flags[2:]).out
+    (found,) = summary("out")["datasets"].values()
+    assert (found["trained_on"], found["examples"]) == (76, 160 - 76)
+    assert "76 questions" in output
