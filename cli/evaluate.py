@@ -1,5 +1,7 @@
 """`evaluate`."""
 
+from collections.abc import Sequence
+
 from cli.parsing import CommandParser
 from cli.printing import print_caveats, print_files, print_table, readable
 from lightning_modules.experiment.run_folder import RunFolder
@@ -37,7 +39,7 @@ def evaluate_command(arguments: list[str]) -> None:
     rows = [
         (
             *map(row.get, ("model", "task", "metric", "value")),
-            " to ".join(map(readable, row["ci95"] or ())),
+            _spelled(row["ci95"]),
             row["examples"],
             row["context"],
             ", ".join(row["caveats"]),
@@ -46,6 +48,19 @@ def evaluate_command(arguments: list[str]) -> None:
     ]
     print_table(("model", "task", "metric", "value", "95% interval", "examples", "context", ""), rows)
     print()
+    if differences := [row for row in summary["scores"] if row["delta"] is not None]:
+        print_table(
+            ("model", "task", "metric", f"minus {options.models[0]}", "95% interval", ""),
+            [
+                (
+                    *map(row.get, ("model", "task", "metric", "delta")),
+                    _spelled(row["delta_ci95"]),
+                    ", ".join(row["caveats"]),
+                )
+                for row in differences
+            ],
+        )
+        print()
     if summary["text"]:
         within = f"loss_within ends at position {summary['trained_context']:,}"
         print(f"Loss by position is on {summary['text']}, and {within}.")
@@ -54,3 +69,7 @@ def evaluate_command(arguments: list[str]) -> None:
     ):
         print_caveats(dict([caveat]), f"{model} on {task}")
     print_files(folder, FILES)
+
+
+def _spelled(interval: Sequence[float] | None) -> str:
+    return " to ".join(map(readable, interval or ()))

@@ -18,6 +18,7 @@ from studies.sweep.execution import execute
 from studies.sweep.file import SweepFile, read_sweep, sweep_of
 from studies.sweep.plan import PLAN_FILE, Plan
 from studies.sweep.planning import make_plan
+from studies.sweep.reuse import reuse_runs
 
 PRINTED_TABLES = ("results", "problems", "recall", "scores", "compute", "cost")
 
@@ -110,19 +111,34 @@ def _parser(command: str, description: str) -> CommandParser:
     add("--run_dir", help="Folder of the sweep. The same command there continues it.")
     add("--dry_run", action="store_true", help="Validate, and print the plan with sizes and cost.")
     add("--seeds", type=int, nargs="+", help="In place of the file's.")
+    add(
+        "--reuse",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="An earlier sweep or comparison, whose runs of the same experiments are copied. May repeat.",
+    )
     parser.add_cluster("Runs side by side, each on its own devices or cores. With --slurm, all by default.")
     return parser
 
 
 def _plan(sweep: SweepFile, folder: Path, options: Any) -> Plan:
+    for earlier in _earlier(options):
+        Plan.load(earlier)
     # A cluster's jobs get GPUs, whatever this machine has, and their precision follows from that.
     return make_plan(
         sweep, None if options.dry_run else folder, "gpu" if options.slurm == "slurm" else "auto"
     )
 
 
+def _earlier(options: Any) -> list[Path]:
+    return [Path(name).expanduser() for name in options.reuse]
+
+
 def _carry_out(plan: Plan, folder: Path, options: Any, slurm: Slurm | None) -> int:
     _print_plan(plan)
+    if options.reuse and not options.dry_run:
+        plan = reuse_runs(plan, folder, _earlier(options))
     _print_cost(plan, None if options.dry_run else folder, slurm is None, options.jobs or 1)
     if options.dry_run:
         return 0

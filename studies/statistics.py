@@ -27,6 +27,16 @@ def share_interval(outcomes: Sequence[bool]) -> Interval:
     return float(low), float(high)
 
 
+def paired_share_interval(gaps: Sequence[float] | np.ndarray) -> Interval:
+    """Bonett and Price's (2012) 95% interval of a difference of shares, from each example's -1, 0 or 1.
+
+    One more example in favour of each model keeps it from shrinking to nothing where two models always agree.
+    """
+    count, net, unequal = len(gaps) + 2, float(np.sum(gaps)), np.count_nonzero(gaps) + 2
+    half_width = stats.norm.ppf(0.975) * math.sqrt(unequal - net**2 / count) / count
+    return float(max(net / count - half_width, -1)), float(min(net / count + half_width, 1))
+
+
 def p_value(differences: Sequence[float], discrete: bool = False) -> float | None:
     """Student's two-sided test that their mean is zero. One value has none.
 

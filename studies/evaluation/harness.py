@@ -1,12 +1,15 @@
 """Tasks of lm-evaluation-harness (Gao et al., 2024), run by the `lm_eval` package itself."""
 
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from attention import ConfigError, require
 from datamodules.cache import digest
@@ -14,6 +17,7 @@ from datamodules.corpus.held_out import LOSSY_SHARE
 from datamodules.errors import first_line
 from lightning_modules.records import caveats
 from lightning_modules.settings.config_files import suggestion
+from studies.evaluation.pairing import perplexity_terms, ratio_terms
 from studies.evaluation.settings import NEEDLES, POSITION, QA_SETS, Evaluation
 from studies.evaluation.task import LoadedModel, Row, Score, TaskResult
 from studies.statistics import Interval, share_interval
@@ -100,7 +104,8 @@ def _result(task: str, found: dict[str, Any], asked: Any) -> TaskResult:
         elif comma and not metric.endswith("_stderr") and isinstance(value, int | float):
             each = [sample.get(metric) for sample in samples if sample["filter"] == applied]
             interval = _interval(value, values.get(f"{metric}_stderr,{applied}"), each)
-            scores.append(Score(key.removesuffix(",none"), float(value), interval, directions.get(metric)))
+            score = Score(key.removesuffix(",none"), float(value), interval, directions.get(metric))
+            scores.append(replace(score, terms=_terms(metric, value, each)))
     posed = digest([[repr(sample["arguments"]), sample["target_hash"]] for sample in samples])
     details = {
         "shots": found["n-shot"].get(task),
@@ -126,6 +131,22 @@ def _interval(value: float, error: object, each: list[Any]) -> Interval | None:
     if isinstance(error, float) and 0 < error < math.inf:
         return value - 1.96 * error, value + 1.96 * error
     return None
+
+
+def _terms(metric: str, value: float, each: list[Any]) -> list[float]:
+    """Empty for a metric such as BLEU, which is no function of means, and for a group of unequal weights."""
+    with suppress(TypeError, ValueError, ZeroDivisionError):
+        if metric in PER_BYTE_OR_WORD:
+            nats, sizes = [-one for one, _ in each], [size for _, size in each]
+            bits = ratio_terms(nats, sizes) / math.log(2)
+            terms = bits if metric == "bits_per_byte" else perplexity_terms(nats, sizes)
+        elif metric == "perplexity":
+            terms = perplexity_terms([-one for one in each], [1] * len(each))
+        else:
+            terms = np.array(each, float)
+        if terms.ndim == 1 and terms.size and math.isclose(terms.mean(), value, rel_tol=1e-6):
+            return list(terms.tolist())
+    return []
 
 
 def _members(task: str, found: dict[str, Any]) -> list[str]:

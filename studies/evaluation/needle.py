@@ -93,7 +93,9 @@ class Needles:
                 {"length": length, "accuracy": sum(right) / len(right), "ci95": share_interval(right)}
             )
         right = [bool(row["correct"]) for row in samples]
-        score = Score("accuracy", sum(right) / len(right), share_interval(right), higher_is_better=True)
+        score = Score(
+            "accuracy", sum(right) / len(right), share_interval(right), True, terms=list(map(float, right))
+        )
         posed = digest([self.task, [(one.length, one.depth, one.number) for one in self.haystacks]])
         details = {"trained_context": model.context, "lengths": lengths}
         return [

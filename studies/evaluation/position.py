@@ -80,6 +80,7 @@ class LossByPosition:
                 mean_interval(part.mean(axis=1)),
                 higher_is_better=False,
                 per_token=True,
+                terms=part.mean(axis=1).tolist(),
             )
             for name, part in parts.items()
             if part.size

@@ -11,6 +11,7 @@ from decoder.generation.scoring import batches_of
 from lightning_modules.inference.answering import Answer, ScoredAnswers, answer
 from lightning_modules.records.caveats import of_results
 from lightning_modules.settings.config_files import read_config
+from studies.evaluation.pairing import perplexity_terms
 from studies.evaluation.settings import Evaluation
 from studies.evaluation.task import LoadedModel, Score, TaskResult
 
@@ -45,15 +46,20 @@ class QuestionTask:
         answers = model.in_batches(self.name, batches, ask)
         scored = ScoredAnswers(prompts, answers, self.questions.rule, self.trained_on)
         summary, data = scored.summary(), self.questions.summary()
+        unseen = [row for row in scored.rows if not row["trained_on"]]
+        terms = {name: [row[name] for row in unseen] for name in METRICS}
+        nats, sizes = ([row[key] for row in unseen] for key in ("answer_nats", "answer_tokens"))
+        terms["answer_ppl"] = perplexity_terms(nats, sizes).tolist() if unseen else []
         scores = [
             Score(
                 name,
                 summary.pop(name),
                 tuple(summary.pop(f"{name}_ci95")),
-                name in METRICS,
-                name not in METRICS,
+                higher_is_better=name in METRICS,
+                per_token=name not in METRICS,
+                terms=terms[name],
             )
-            for name in (*METRICS, "answer_ppl")
+            for name in terms
         ]
         # A perplexity is for each token, so the golds' tokens count too.
         posed = [data["validation_digest"], self.questions.shots, [one.answer for one in prompts]]

@@ -22,24 +22,17 @@ from lightning_modules.reporting.figures import write_csv
 from lightning_modules.settings.run_text import held_out_corpus
 from studies.evaluation.examples import Examinee, pose
 from studies.evaluation.figures import draw_needles, draw_position
+from studies.evaluation.pairing import paired_interval
 from studies.evaluation.settings import NEEDLES, POSITION, Evaluation
 from studies.evaluation.task import LoadedModel, Row, TaskResult
 from studies.style import line_styles
 
 SAMPLES, SCORES = "samples.jsonl", "scores.csv"
-COLUMNS = [
-    "model",
-    "task",
-    "metric",
-    "value",
-    "higher_is_better",
-    "examples",
-    "low",
-    "high",
-    "context",
-    "dtype",
-    "caveats",
-]
+SCORE_KEYS = ("metric", "value", "ci95", "higher_is_better")
+COLUMNS = (
+    *("model", "task", "metric", "value", "higher_is_better", "examples", "low", "high"),
+    *("delta", "delta_low", "delta_high", "context", "dtype", "caveats"),
+)
 BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 
 Results = dict[str, list[TaskResult]]
@@ -136,14 +129,19 @@ def _scores(
 ) -> list[Row]:
     """Each with its record: digests of the model and the examples, the context, the type and the caveats."""
     rows, first = [], next(iter(models))
+    firsts = {(one.task, score.metric): score for one in results[first] for score in one.scores}
     for name, model in models.items():
         weights = model.digest()
         other = other_tokens(first) if model.tokenizer.digest() != models[first].tokenizer.digest() else {}
         for result, score in ((one, score) for one in results[name] for score in one.scores):
-            row = {"model": name, "task": result.task} | asdict(score)
-            caveats = found[name] | result.caveats | (other if row.pop("per_token") else {})
+            unlike = other if score.per_token else {}
+            row = {"model": name, "task": result.task} | {key: getattr(score, key) for key in SCORE_KEYS}
             row |= {"examples": result.examples, "context": result.context, "dtype": dtypes[name]}
-            rows.append(row | {"caveats": caveats, "digest": result.digest, "model_digest": weights})
+            theirs = None if name == first or unlike else firsts.get((result.task, score.metric))
+            row["delta"] = theirs and score.value - theirs.value
+            row["delta_ci95"] = theirs and paired_interval(score, theirs)
+            row["caveats"] = found[name] | result.caveats | unlike
+            rows.append(row | {"digest": result.digest, "model_digest": weights})
     return rows
 
 
@@ -159,9 +157,13 @@ def _write(results: Results, scores: list[Row], folder: Path) -> dict[str, Any]:
         lines += [json.dumps(about | sample, default=_plain) + "\n" for sample in result.samples]
     write_text(folder / SAMPLES, "".join(lines))
     table = pandas.DataFrame(
-        row | _bounds(row["ci95"]) | {"caveats": " ".join(row["caveats"].values())} for row in scores
+        row
+        | _bounds(row["ci95"])
+        | _bounds(row["delta_ci95"], "delta_")
+        | {"caveats": " ".join(row["caveats"].values())}
+        for row in scores
     )
-    write_csv(table.reindex(columns=COLUMNS), folder / SCORES)
+    write_csv(table.reindex(columns=list(COLUMNS)), folder / SCORES)
     return {"results": nested, "scores": scores}
 
 
@@ -170,8 +172,8 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _bounds(interval: Sequence[float] | None) -> Row:
-    return dict(zip(("low", "high"), interval or (None, None), strict=True))
+def _bounds(interval: Sequence[float] | None, prefix: str = "") -> Row:
+    return dict(zip((f"{prefix}low", f"{prefix}high"), interval or (None, None), strict=True))
 
 
 def _draw(results: Results, attentions: Mapping[str, str], folder: Path, caveats: str) -> None:

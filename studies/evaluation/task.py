@@ -45,13 +45,24 @@ class LoadedModel:
 
 @dataclass(frozen=True)
 class Score:
-    """One number, with its 95% interval over the examples. The direction is None where it is not known."""
+    """One number, with its 95% interval over the examples.
+
+    Attributes:
+        higher_is_better: None where that is not known.
+        per_token: It compares only between models with one tokenizer.
+        terms: One for each example, whose mean is the value. They pair it with another model's.
+    """
 
     metric: str
     value: float
     ci95: Interval | None
     higher_is_better: bool | None
     per_token: bool = False
+    terms: Sequence[float] = ()
+
+    @property
+    def is_a_share(self) -> bool:
+        return bool(self.higher_is_better) and all(0 <= one <= 1 for one in self.terms)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Carries out a plan, in rounds: a round's results decide the next tuning runs, runs and evaluations."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -26,14 +28,10 @@ def execute(plan: Plan, folder: Path, jobs: int | None = None, slurm: Slurm | No
     `jobs` run at once. By default that is one here, and on a cluster as many as it takes.
     """
     require(jobs is None or jobs > 0, f"`jobs` must be at least 1, not {jobs}.")
-    RunFolder(folder).require_unused_or("points")
     for point in plan.points if slurm is None else ():
         if point.settings["trainer"]["accelerator"] == "cpu" or best_device() == "cpu":
             choose_kernel(point.settings["model"]["kernel"], torch.device("cpu"))
-    with RunFolder(folder).lock():
-        for _, place in plan.with_parts(folder):
-            _keep_users_plan(place)
-        plan.save(folder)
+    with claimed(plan, folder):
         cost, tried = Cost.of(plan, folder), set[Path]()
         say(f"{len(cost.flops)} runs, of which {len(cost.left(tried).flops)} are still to do.")
         started, spent = time.monotonic(), 0.0
@@ -52,6 +50,17 @@ def execute(plan: Plan, folder: Path, jobs: int | None = None, slurm: Slurm | No
             plan = advance(plan, folder)
             plan.save(folder)
             cost = Cost.of(plan, folder)
+
+
+@contextmanager
+def claimed(plan: Plan, folder: Path) -> Iterator[None]:
+    """Lock the folder, and make it this plan's."""
+    RunFolder(folder).require_unused_or("points")
+    with RunFolder(folder).lock():
+        for _, place in plan.with_parts(folder):
+            _keep_users_plan(place)
+        plan.save(folder)
+        yield
 
 
 def _keep_users_plan(folder: Path) -> None:

@@ -107,6 +107,19 @@ def test_every_kind_of_request_gets_the_answer_of_hf(lightning, llama, tmp_path)
     assert_same_answers(theirs(llama, folder, ["choice"], num_fewshot=2, limit=4), 1e-3)
 
 
+@pytest.mark.slow
+def test_a_mean_and_bits_per_byte_get_paired_differences(lightning, llama, trained, tmp_path):
+    folder = local_tasks(tmp_path / "tasks", stories(5, seed=3).split("<|endoftext|>\n")[:-1])
+    flags = [llama, trained("--data.context=64"), f"--include_path={folder}", "--tasks=choice,rolling"]
+    lightning("evaluate", *flags, "--run_dir=out")
+    scores = summary("out")["scores"]
+    assert len(scores) == 6
+    for first, second in zip(scores[:3], scores[3:], strict=True):
+        low, high = second["delta_ci95"]
+        assert low < second["delta"] == pytest.approx(second["value"] - first["value"])
+        assert second["delta"] < high
+
+
 def test_a_share_gets_wilsons_interval_and_no_interval_has_zero_width():
     assert _interval(1.0, 0.0, [1.0, 1.0, 1.0]) == pytest.approx((3 / (3 + 1.96**2), 1), abs=1e-4)
     assert _interval(0.5, 0.1, [0.25, 0.75]) == pytest.approx((0.304, 0.696))

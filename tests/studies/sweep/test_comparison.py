@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.processes import Job
-from tests.runs import ROOT, forget_plugins, summary
+from tests.runs import ROOT, forget_plugins, stories, summary
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +74,7 @@ def test_a_dry_run_writes_a_sweep_file_whose_edits_count(lightning):
         (["mhaa"], "mha"),
         (["mqa", "--model.attention=gqa"], "Name the attentions before"),
         (["missing.py"], "missing.py"),
+        (["mqa", "--reuse=nowhere"], "nowhere is not a sweep's folder"),
     ],
 )
 def test_a_mistake_leaves_no_folder(lightning, flags, cause):
@@ -125,3 +126,22 @@ def test_a_config_changes_only_what_it_says(lightning):
     lightning("compare", "mqa", "--against", "mha", "--config=mine.yaml", "--dry_run", "--run_dir=out")
     content = yaml.safe_load(Path("out/sweep.yaml").read_text())
     assert (content["seeds"], content["match"]["vary"], content["recall"]) == ([4, 5], "ffn_width", False)
+
+
+def test_a_second_comparison_trains_only_its_own_runs(lightning, tiny, unrendered):
+    Path("quick.yaml").write_text(yaml.safe_dump(QUICK | {"bench": False}))
+    flags = ["--against", "mha", "--config=quick.yaml", *tiny, "--trainer.max_steps=2", "--sample_tokens=0"]
+    lightning("compare", "mqa", *flags, "--run_dir=first")
+    before = {path: path.stat().st_mtime_ns for path in Path("first").rglob("*")}
+    said = lightning("compare", LATENT, *flags, "--reuse=first", "--run_dir=second").err
+    assert "Took 5 runs" in said
+    assert said.count("Training latent") == said.count("Training ") == 5
+    assert before == {path: path.stat().st_mtime_ns for path in Path("first").rglob("*")}
+    lightning("compare", LATENT, *flags, "--run_dir=alone")
+    for name in ("tables/results.md", "tables/scores.md", "tables/recall.md"):
+        assert Path("second", name).read_text() == Path("alone", name).read_text()
+
+    # Recall reads no text, so only its run is the same experiment.
+    Path("other.txt").write_text(stories(120, seed=4))
+    other = ["compare", LATENT, *flags, "--data.source=other.txt", "--reuse=first", "--run_dir=third"]
+    assert "Took 1 run" in lightning(*other).err

@@ -1,0 +1,33 @@
+"""The difference of two models' scores on the same examples, with an interval over those examples."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from studies.evaluation.task import Score
+from studies.statistics import Interval, mean_interval, paired_share_interval
+
+
+def paired_interval(ours: Score, theirs: Score) -> Interval | None:
+    """Of ours minus theirs. None where a score is not made of its examples' terms."""
+    if not len(ours.terms) == len(theirs.terms) > 0:
+        return None
+    gaps, both = np.subtract(ours.terms, theirs.terms), np.concatenate([ours.terms, theirs.terms])
+    if np.isin(both, (0, 1)).all():
+        return paired_share_interval(gaps)
+    if (interval := mean_interval(gaps)) is None or not all(map(math.isfinite, interval)):
+        return None
+    return (max(interval[0], -1.0), min(interval[1], 1.0)) if ours.is_a_share else interval
+
+
+def ratio_terms(amounts: Sequence[float], sizes: Sequence[float]) -> np.ndarray:
+    """Terms whose mean is sum(amounts) / sum(sizes), and whose spread is its own, by the delta method."""
+    ratio = sum(amounts) / sum(sizes)
+    return np.asarray(ratio + (np.array(amounts) - ratio * np.array(sizes)) / np.mean(sizes))
+
+
+def perplexity_terms(nats: Sequence[float], sizes: Sequence[float]) -> np.ndarray:
+    """The same for exp of that ratio."""
+    terms = ratio_terms(nats, sizes)
+    return np.asarray(np.exp(terms.mean()) * (1 + terms - terms.mean()))
