@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +13,17 @@ ALPHA, POWER = 0.05, 0.8
 MOST_SEEDS = 1000
 
 
-def mean_interval(values: Sequence[float] | np.ndarray) -> Interval | None:
-    """Student's 95% interval of the mean. One value has none."""
+def mean_interval(values: Sequence[float] | np.ndarray, limit: float = math.inf) -> Interval | None:
+    """Student's 95% interval of the mean, no further from zero than `limit`. One value has none."""
     if len(values) < 2:
         return None
     mean, half_width = np.mean(values), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return float(mean - half_width), float(mean + half_width)
+    return float(max(mean - half_width, -limit)), float(min(mean + half_width, limit))
+
+
+def are_shares(scores: Iterable[float], higher_is_better: bool | None) -> bool:
+    """As an accuracy or an F1 is. A loss may lie between 0 and 1 too, and is not bound to."""
+    return bool(higher_is_better) and all(0 <= one <= 1 for one in scores)
 
 
 def share_interval(outcomes: Sequence[bool]) -> Interval:

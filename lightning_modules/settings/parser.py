@@ -47,12 +47,12 @@ class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise argparse.ArgumentError(None, UNION_NOISE.sub("", " ".join(message.split()))[:600]) from ex
 
-    def format_help(self) -> str:
+    def format_help(self, *arguments: Any) -> str:
         """Shows each type without its role."""
         for action in self._actions:
             if "Annotated" in str(hint := getattr(action, "_typehint", None)):
                 action._typehint = reduce(or_, members_of(hint))  # type: ignore[attr-defined]
-        return super().format_help()
+        return super().format_help(*arguments)
 
     def read(self, assignments: Sequence[Assignment]) -> dict[str, Any]:
         """Every setting by its dotted key, as plain data: the last value that was given, else the default."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from studies.evaluation.task import Score
-from studies.statistics import Interval, mean_interval, paired_share_interval
+from studies.statistics import Interval, are_shares, mean_interval, paired_share_interval
 
 
 def paired_interval(ours: Score, theirs: Score) -> Interval | None:
@@ -16,9 +16,8 @@ def paired_interval(ours: Score, theirs: Score) -> Interval | None:
     gaps, both = np.subtract(ours.terms, theirs.terms), np.concatenate([ours.terms, theirs.terms])
     if np.isin(both, (0, 1)).all():
         return paired_share_interval(gaps)
-    if (interval := mean_interval(gaps)) is None or not all(map(math.isfinite, interval)):
-        return None
-    return (max(interval[0], -1.0), min(interval[1], 1.0)) if ours.is_a_share else interval
+    limit = 1 if are_shares(both, ours.higher_is_better) else math.inf
+    return mean_interval(gaps, limit) if np.isfinite(gaps).all() else None
 
 
 def ratio_terms(amounts: Sequence[float], sizes: Sequence[float]) -> np.ndarray:

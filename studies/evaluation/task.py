@@ -60,10 +60,6 @@ class Score:
     per_token: bool = False
     terms: Sequence[float] = ()
 
-    @property
-    def is_a_share(self) -> bool:
-        return bool(self.higher_is_better) and all(0 <= one <= 1 for one in self.terms)
-
 
 @dataclass(frozen=True)
 class TaskResult:

@@ -1,5 +1,6 @@
 """A point against its baseline over the seeds that both have finished, and the verdicts on many of those."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
@@ -20,6 +21,7 @@ class Difference:
         values: One for each seed.
         p_holm: The p-value after Holm's correction for `comparisons` tests. The interval is not corrected.
         tainted: One side was scored on text that it was trained on, so this is not tested.
+        of_shares: Both sides lie between 0 and 1, which bounds the interval.
     """
 
     values: Sequence[float]
@@ -27,11 +29,14 @@ class Difference:
     p_holm: float | None
     comparisons: int = 1
     tainted: bool = False
+    of_shares: bool = False
 
     @classmethod
-    def of(cls, values: Sequence[float], discrete: bool = False, tainted: bool = False) -> "Difference":
+    def of(
+        cls, values: Sequence[float], discrete: bool = False, tainted: bool = False, of_shares: bool = False
+    ) -> "Difference":
         p = None if tainted else p_value(values, discrete)
-        return cls(values, p, p, tainted=tainted)
+        return cls(values, p, p, tainted=tainted, of_shares=of_shares)
 
     @property
     def mean(self) -> float:
@@ -39,7 +44,7 @@ class Difference:
 
     @property
     def interval(self) -> Interval | None:
-        return mean_interval(self.values)
+        return mean_interval(self.values, limit=1 if self.of_shares else math.inf)
 
     @property
     def verdict(self) -> str:

@@ -10,6 +10,7 @@ from studies.report.scaling import Scaling
 from studies.sweep.plan import axis_name
 
 MAX_NAMES = 6
+SIZES = {"params_total": "total parameters", "flops_per_token": "FLOPs"}
 
 
 def finding(results: SweepResults, scaling: Scaling | None) -> str:
@@ -23,7 +24,7 @@ def finding(results: SweepResults, scaling: Scaling | None) -> str:
     warning = "".join(f" {listed(labels)}: {said}" for said, labels in points.items())
     if at_edge := [one.point.label for one in results.points if one.point.lr_at_edge]:
         warning += f" The best learning rate may lie beyond those tried for {listed(at_edge)}."
-    return f"{sentence}{_caveat(results)}.{warning}"
+    return f"{sentence}{_caveat(results)}.{warning}{_unequal_sizes(results)}"
 
 
 def listed(names: list[str]) -> str:
@@ -78,6 +79,21 @@ def _about_shape(results: SweepResults, scaling: Scaling) -> str:
     if point := results.most_replicated():
         sentence += f", where {len(point.values('val_loss'))} seeds of one shape span {point.loss_range:.1%}"
     return sentence
+
+
+def _unequal_sizes(results: SweepResults) -> str:
+    """`match` equals one count, and a reader would take the others to be equal too."""
+    said = ""
+    for key, words in SIZES.items() if results.plan.match else ():
+        ratios = {
+            one.point.label: one.point.sizes[key] / results.reference(one).point.sizes[key]
+            for one in results.points
+        }
+        if far := [
+            f"{label} ({ratio:.2f} times)" for label, ratio in ratios.items() if abs(ratio - 1) >= 0.1
+        ]:
+            said += f" The {words} are not matched for {listed(far)}."
+    return said
 
 
 def _noise(results: SweepResults, key: str, unit: str) -> str:

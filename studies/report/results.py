@@ -245,7 +245,8 @@ class SweepResults:
         if one is self.reference(one) or not pairs or not alike:
             return None
         tainted = OVERLAP in one.caveats | self.reference(one).caveats
-        return Difference.of([a[key] - b[key] for a, b in pairs], key == ACCURACY.key, tainted)
+        is_share = key == ACCURACY.key
+        return Difference.of([a[key] - b[key] for a, b in pairs], is_share, tainted, is_share)
 
     def most_replicated(self) -> PointResults | None:
         """The point with the most seeds, if it has several."""

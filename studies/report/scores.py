@@ -11,6 +11,7 @@ from lightning_modules.records.caveats import LOSSY, OVERLAP, Caveats
 from lightning_modules.records.record import HELD_OUT
 from studies.report.difference import UNTESTED, Difference, corrected
 from studies.report.results import ACCURACY, PointResults, SweepResults
+from studies.statistics import are_shares
 
 # Those of a `fit`'s own summary, and whether higher is better.
 QA_METRICS = dict.fromkeys(METRICS, True) | {"answer_ppl": False}
@@ -106,4 +107,6 @@ def _difference(ours: dict[int, RunScore], theirs: dict[int, RunScore]) -> Diffe
     gaps = [a.value - b.value for a, b in pairs if a.value is not None and b.value is not None]
     if not gaps or any(a.examples != b.examples for a, b in pairs):
         return None
-    return Difference.of(gaps, True, tainted=any(OVERLAP in a.caveats | b.caveats for a, b in pairs))
+    scores = [one for pair in pairs for one in pair]
+    shares = are_shares((one.value or 0 for one in scores), scores[0].higher_is_better)
+    return Difference.of(gaps, True, any(OVERLAP in one.caveats for one in scores), shares)

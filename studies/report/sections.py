@@ -20,12 +20,13 @@ BANDS = "Lines are means over the seeds, and bands are Student's 95% intervals, 
 def sections(evidence: Evidence, problems: Table, note: str, measured: Sequence[Section]) -> list[Section]:
     """Draws the figures. A section without a figure, a table or a listing is left out."""
     results = evidence.results
-    found = [Section("Setup", text)] if (text := setup(results)) else []
+    found = []
     for section in _sections(evidence, problems, note, measured):
         shown = [table for table in section.tables if table.rows]
         if section.figures or shown or section.listings:
             found.append(Section(section.title, section.text, section.figures, shown, section.listings))
-    return found
+    # The answer comes first, and then how it came about.
+    return [*found[:1], *([Section("Setup", text)] if (text := setup(results)) else []), *found[1:]]
 
 
 def _sections(

@@ -68,3 +68,9 @@ def test_a_sweep_over_sizes_gives_the_planted_multiplier(tmp_path):
     assert base["size_law"]["exponent"] == pytest.approx(0.07, abs=1e-3)
     low, high = better["compute_multiplier_ci95"]
     assert 1.9 < low < better["compute_multiplier"] < high < 2.1
+
+
+def test_a_difference_of_accuracies_stays_in_its_range():
+    low, high = Difference.of([-0.9, 0.1]).interval
+    assert (low, high) == pytest.approx((-0.4 - 6.353, -0.4 + 6.353), abs=1e-3)
+    assert Difference.of([-0.9, 0.1], of_shares=True).interval == (-1, 1)

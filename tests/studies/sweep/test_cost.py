@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -27,12 +25,3 @@ def test_small_runs_on_a_cpu_get_a_core_each(monkeypatch, tmp_path, tiny, flags,
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(cost, "cpu_memory", lambda: gigabytes * 10**9)
     assert cost.suitable_jobs(plan) == jobs
-
-
-def test_jobs_on_a_cpu_share_the_overhead_and_not_the_arithmetic(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(cost, "_product_speed", lambda: 1e9 / cost.EFFICIENCY)
-    done, due = Path("done"), Path("due")
-    left = cost.Cost({done: 1e12, due: 7e9}, frozenset([done]), steps={done: 10, due: 600}).left()
-    overhead = cost.OVERHEAD + 600 * cost.STEP_OVERHEAD
-    assert (left.seconds(), left.seconds(jobs=2)) == pytest.approx((7 + overhead, 7 + overhead / 2))

@@ -202,3 +202,11 @@ def test_other_pretrained_weights_never_pass_for_the_planned_ones(lightning, tin
     execute(plan, Path("out"))
     assert "has changed since the sweep began" in lightning("report", "out").out
     assert [row["status"] for row in results()] == ["failed"]
+
+
+def test_the_finding_says_which_sizes_matching_has_left_unequal(lightning, tiny):
+    arms = {"mha": {}, "gated": {"model.attention": "eg_mla", "model.attention.gate_dim": 32}}
+    lightning(*written(arms, match={"params": "non_embedding", "vary": "ffn_width"}), *tiny)
+    mha, gated = (point["params_total"] for point in summary("out")["points"])
+    said = f"total parameters are not matched for gated ({gated / mha:.2f} times)"
+    assert said in summary("out")["finding"]
