@@ -12,6 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from attention import origin_of, require
 from attention.kernels.registry import require_kernel
+from attention.plugins.code import FRAMEWORKS
 from attention.plugins.recipe import parameters_of
 from datamodules import Corpus, Tokenizer
 from datamodules.batching import Leg, global_seed
@@ -38,10 +39,12 @@ from lightning_modules.migrations import FORMAT
 from lightning_modules.models import DECODER, StoredModel, open_model
 from lightning_modules.optim.optimizer import MuonAdamW, OptimizerSettings
 from lightning_modules.optim.schedule import Schedule
-from lightning_modules.records.caveats import Caveats, overlap
+from lightning_modules.records.caveats import WITHOUT_CLASS, Caveats, overlap
 from lightning_modules.records.history import History
 from lightning_modules.records.record import Record
 from lightning_modules.settings.plain import flatten, plain
+
+NETWORK_METHODS = {"configure_model", "forward", "summed_loss"}
 
 
 class DecoderModule(DecoderSteps):
@@ -76,6 +79,7 @@ class DecoderModule(DecoderSteps):
         record: That of the run, which checkpoints carry too.
         trained_on: The digests of the questions that the decoder has been fine-tuned on.
         history: The text that it has been trained on.
+        predecessor: The stored model that it is fine-tuned or converted from.
         caveats: Those that come with its weights and its code.
     """
 
@@ -125,6 +129,7 @@ class DecoderModule(DecoderSteps):
         self.scores = {}
         self.config: dict[str, Any] = {}
         self._data: TokenData | None = None
+        self.predecessor: StoredModel | None = None
         self._has_leg = False
         self._tokenizer = Tokenizer.load(tokenizer) if isinstance(tokenizer, str) else tokenizer
         if stored:
@@ -163,7 +168,9 @@ class DecoderModule(DecoderSteps):
         self._tokenizer = stored.tokenizer
         self.context, self.trained_on = stored.context, stored.trained_on
         self.source_context, self.source_files = stored.context, stored.source_files
-        self.history, self.caveats = stored.history, dict(stored.caveats)
+        self.history, self.caveats, self.predecessor = stored.history, dict(stored.caveats), stored
+        if stored.checkpoint and stored.checkpoint[KEY]["own_class"] == _own_class(type(self)):
+            self.caveats.pop(WITHOUT_CLASS, None)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -253,9 +260,10 @@ class DecoderModule(DecoderSteps):
     def note_text(self, training: bool = False) -> None:
         """Refuse validation text that the weights were trained on, and remember what they are to train on."""
         corpus = self._data if isinstance(self._data, Corpus) else None
-        self._overlap = self.history.overlap_with(corpus) if corpus else 0.0
         if corpus and training:
-            self.history = self.history.with_training_on(corpus)
+            teachers = [self.distillation.stored.history] if self.distillation else []
+            self.history = self.history.with_training_on(corpus, teachers)
+        self._overlap = self.history.overlap_with(corpus) if corpus else 0.0
 
     def score_caveats(self) -> Caveats:
         """With that of its validation text."""
@@ -372,7 +380,8 @@ class DecoderModule(DecoderSteps):
             "history": self._history_by_now().to_dict(),
             "config": self.config,
             "record": self.record and asdict(self.record),
-            "caveats": self.caveats,
+            "caveats": {kind: said for kind, said in self.caveats.items() if kind != WITHOUT_CLASS},
+            "own_class": _own_class(type(self)),
             "teachers": self.teachers(),
         }
 
@@ -414,6 +423,12 @@ class DecoderModule(DecoderSteps):
             self.scores = stored["scores"]
             if self._data and self.trainer.max_epochs == -1:  # Else only Lightning knows the epoch.
                 restore_step(self.trainer, checkpoint)
+
+
+def _own_class(kind: type) -> str | None:
+    """The name of a user's subclass, if a plain decoder with its weights may compute something else."""
+    own = (one for one in kind.__mro__ if one.__module__.partition(".")[0] not in FRAMEWORKS)
+    return next((one.__name__ for one in own if vars(one).keys() & NETWORK_METHODS), None)
 
 
 def _flat(architecture: Architecture) -> dict[str, Any]:

@@ -38,7 +38,7 @@ from lightning_modules.checkpoints.plugin_copy import allowing_changed_code as a
 from lightning_modules.checkpoints.plugin_copy import require_plugin
 from lightning_modules.distributed.shards import full_tensor, map_tensors
 from lightning_modules.migrations.models import upgraded_export
-from lightning_modules.records.caveats import Caveats, unchecked, unfinished
+from lightning_modules.records.caveats import Caveats, unchecked, unfinished, without_class
 from lightning_modules.records.history import History
 
 DECODER = "decoder."
@@ -208,6 +208,7 @@ def _open_checkpoint(reference: str | Path) -> StoredModel:
     checkpoint = read_checkpoint(path := find_checkpoint(reference))
     stored = checkpoint[KEY]
     found = require_plugin(stored["architecture"]["attention"]["name"], stored["plugin"], reference)
+    found |= without_class(stored["own_class"])
     if not stored.get("stopped_early"):
         planned = stored["config"].get("trainer", {}).get("max_steps", 0)
         found |= unfinished(checkpoint.get("global_step", 0), planned)

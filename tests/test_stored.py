@@ -18,7 +18,7 @@ from lightning_modules import load_model
 from lightning_modules.optim.optimizer import DEFAULT_LR
 from studies.sweep.file import read_sweep
 from studies.sweep.planning import make_plan
-from tests.fixtures.store import LATER_RUNS, PROMPT, RUNS
+from tests.fixtures.store import LATER_RUNS, PROMPT, RUNS, text
 from tests.runs import LIGHTNING, metrics, stories, summary
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -116,6 +116,20 @@ def test_a_stored_sweep_trains_again_on_edited_text(expected):
         file.write("one more line\n")
     points = make_plan(read_sweep("sweep.yaml", []), Path("sweep")).points
     assert not any(Path("sweep", folder).exists() for point in points for folder in point.runs.values())
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_runs_training_text_is_known_to_all_that_come_from_it(lightning, expected):
+    Path("seen.txt").write_text(text(0, 30))
+    tuning = [*shlex.split(expected["runs"]["tuned"]["command"]), "--run_dir=new"]
+    converting = ["convert", "builtin", "--model.attention=keep", "--data.source=other.txt"]
+    for command in (tuning, converting):
+        assert "was trained on" in lightning(*command, "--data.validation=seen.txt", status=2).err
+    lightning(*tuning)
+    assert (
+        "was trained on"
+        in lightning("validate", "--ckpt_path=new", "--data.validation=seen.txt", status=2).err
+    )
 
 
 @pytest.mark.parametrize("release", ["0.1"])

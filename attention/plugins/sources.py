@@ -24,6 +24,8 @@ HEAP_TYPE = 1 << 9
 # From a module's name to its file's relative path and text. None if it is not one of the user's own.
 Reader = Callable[[str], tuple[str, str] | None]
 
+_BEFORE_IMPORT: dict[Path, str] = {}
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -198,8 +200,12 @@ def _text(path: Path, module: str | None) -> str | None:
     if (text := read_source(path)) is None:
         return None
     spec: ModuleSpec | None = getattr(sys.modules.get(module or ""), "__spec__", None)
+    if spec is None:
+        if module:  # A function may import it later, and the file be edited after that.
+            _BEFORE_IMPORT[path] = text
+        return text
     # On the spec, which `importlib.reload` replaces.
-    return text if spec is None else str(vars(spec).setdefault("attnlab_text", text))
+    return str(vars(spec).setdefault("attnlab_text", _BEFORE_IMPORT.pop(path, text)))
 
 
 def _parse(text: str) -> ast.Module:

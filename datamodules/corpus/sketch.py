@@ -32,6 +32,8 @@ class Sketch:
 
     def share_of(self, stream: TokenStream) -> float:
         """At least this share of the stream's phrases is in the text, but for a chance of about 2%."""
+        if not len(self.hashes):
+            return 0.0
         tested = np.unique(np.concatenate([found[found <= self._bound] for found in _phrases([stream])]))
         hits = int(np.isin(tested, self.hashes).sum())
         margin = 2 * math.sqrt(hits * (1 - self._bound / LARGEST_HASH))

@@ -13,12 +13,13 @@ from typing import Any
 
 HIDDEN = "***"
 # `user:password@host`, or for HTTP `token@host`. In `host:8080/name@2`, the colon opens a port.
+# An address that was taken for a path has lost one of its two slashes.
 _LOGIN = re.compile(
-    r"(?:(?<=://)|(?<=:///))(?P<user>[^\s/:?#]*:)(?!:|\d+/)(?:[^\s/]*|[^\s@]*)(?P<host>@[^\s/?,'\"\]]*)"
-    r"|(?:(?<=http://)|(?<=https://))[^\s/:?#]+(?P<only_host>@[^\s/?,'\"\]]*)"
+    r"(?:(?<=://)|(?<=:///)|(?<=\w\w:/))(?P<user>[^\s/:?#]*:)(?!:|\d+/)(?:[^\s/]*|[^\s@]*)(?P<host>@[^\s/?,'\"\]]*)"
+    r"|(?:(?<=http://)|(?<=https://)|(?<=http:/)|(?<=https:/))[^\s/:?#]+(?P<only_host>@[^\s/?,'\"\]]*)"
 )
 # A list of addresses may follow, as in `[a://b?c=d, e://f]`.
-_QUERY = re.compile(r"(?P<path>://[^\s?]*\?)(?P<query>(?:(?!['\",]+\w+://)[^\s\"])*[^\s'\",.:\]})])")
+_QUERY = re.compile(r"(?P<path>:/[^\s?]*\?)(?P<query>(?:(?!['\",]+\w+://)[^\s\"])*[^\s'\",.:\]})])")
 _SECRET_NAME = re.compile(r"sig|token|key|secret|pass|pwd|auth|cred|code|jwt|mac|session", re.IGNORECASE)
 # Whatever its name, so long a value is no switch such as `download=true`.
 LONG_VALUE = 16

@@ -91,8 +91,8 @@ def set_up_data(experiment: Experiment, stage: str, aloud: bool = False) -> None
     data.setup(stage)
     if experiment.config.own_text and not data.tuning_split:
         require_own_text(model.history, data)
-    if model.pretrained and stage != "fit" and not experiment.config.own_text:
-        model.history = whole_history(model.pretrained)
+    if model.predecessor and not experiment.config.own_text:
+        model.history = whole_history(model.predecessor)
     model.note_text()
 
 

@@ -35,6 +35,7 @@ def upgraded_checkpoint(checkpoint: dict[str, Any], name: object) -> dict[str, A
         "trained_on": old.get("trained_on", torch.empty(0, dtype=torch.long)),
         # 0.1 loaded a pretrained model with the seed 0.
         "seed": old.get("seed", 0 if arguments.get("pretrained") else arguments.get("seed") or 0),
+        "own_class": None,
         "teachers": old.get("teachers", []),
         "caveats": caveats.unchecked(old.get("check_skipped")),
         "history": _history(old, config, checkpoint.get("global_step", 0)).to_dict(),

@@ -10,7 +10,7 @@ Caveats = dict[str, str]
 """A sentence for each, by one of the names below."""
 
 UNCHECKED, CHANGED_CODE, UNFINISHED = "unchecked plugin", "changed code", "unfinished run"
-OVERLAP, LOSSY = "overlap", "lossy tokenizer"
+OVERLAP, LOSSY, WITHOUT_CLASS = "overlap", "lossy tokenizer", "without its class"
 TRAINED_ON, CUT, OTHER_TOKENS = "trained-on questions left out", "prompts cut", "other tokenizer"
 
 
@@ -20,6 +20,13 @@ def unchecked(skipped: object = True) -> Caveats:
 
 def changed_code(name: str) -> Caveats:
     return {CHANGED_CODE: f"The weights were trained with other code for {name}."}
+
+
+def without_class(name: str | None) -> Caveats:
+    sentence = (
+        f"The model was trained as a {name}, which builds or runs it in its own way, and did not run here."
+    )
+    return {WITHOUT_CLASS: sentence} if name else {}
 
 
 def unfinished(step: int, planned: int) -> Caveats:

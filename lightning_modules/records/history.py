@@ -1,7 +1,7 @@
 """The text that a model's weights have seen, in their own run and in those that they come from."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from datamodules.interface import TokenData
 
 # Texts share stock phrases. More than this share of them is the same text.
 MOST_SEEN = 0.05
+# With more than this share of its phrases seen, a training text continues the last one.
+SAME_TEXT = 0.25
 
 
 @dataclass(frozen=True)
@@ -67,32 +69,42 @@ class History:
     held_out: HeldOut | None = None
     progress: list[Progress] = field(default_factory=list)
 
-    def overlap_with(self, corpus: Corpus) -> float:
-        """The share of the corpus's validation text that was trained on. More than a little is refused."""
+    def share_seen(self, corpus: Corpus) -> float:
+        """Of the corpus's validation text."""
         if self.held_out and self.held_out.is_that_of(corpus):
             return self.held_out.overlap
-        share = self.seen.share_of(corpus.scored.validation) if len(self.seen.hashes) else 0.0
+        return self.seen.share_of(corpus.scored.validation)
+
+    def overlap_with(self, corpus: Corpus) -> float:
+        """The same, but more than a little is refused, unless the run itself was validated on that text."""
+        share = self.share_seen(corpus)
         require(
-            share <= MOST_SEEN,
+            share <= MOST_SEEN or (self.held_out and self.held_out.is_that_of(corpus)),
             f"The model was trained on at least {share:.0%} of the text that it would be scored on. Name "
             "text that it has not seen, or name none to score it on its own held-out text.",
         )
         return share
 
-    def with_training_on(self, corpus: Corpus) -> "History":
+    def with_training_on(self, corpus: Corpus, teachers: Sequence["History"] = ()) -> "History":
         if self.held_out and self.held_out.kept and self.held_out.tokens == corpus.fingerprint():
             return self
-        prepared = corpus.prepared
-        kept = text_digest(prepared.validation_texts())
+        prepared, before = corpus.prepared, self.overlap_with(corpus)
+        seen, kept = self.seen.including(prepared.train), text_digest(prepared.validation_texts())
+        # The corpus compares whole lines, and so misses copies that were edited or wrapped anew.
+        phrases = max([seen.share_of(prepared.validation), *(one.share_seen(corpus) for one in teachers)])
         held_out = HeldOut(
             corpus.fingerprint(),
             corpus.source_digest(),
             prepared.validation_digest,
             kept,
             exact=prepared.has_text and kept == prepared.validation_digest,
-            overlap=max(self.overlap_with(corpus), prepared.validation_overlap or 0),
+            overlap=max(before, prepared.validation_overlap or 0, phrases * (phrases > MOST_SEEN)),
         )
-        return replace(self, seen=self.seen.including(prepared.train), held_out=held_out)
+        progress = list(self.progress)
+        # A text that has grown is shuffled much as before, so the start of its order would be a replay.
+        if progress and self.seen.share_of(prepared.train[0]) > SAME_TEXT:
+            progress[-1] = replace(progress[-1], text=[*progress[-1].text, corpus.fingerprint()])
+        return History(seen, held_out, progress)
 
     def with_leg(self, data: TokenData, seed: int, resumed: bool) -> "History":
         """With the present run's part of the order. A new run's begins where the last on this text ended."""

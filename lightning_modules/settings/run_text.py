@@ -33,11 +33,9 @@ def with_run_text(
     sources = [one for one in given if one.key == "data.source"]
     same = not sources or _is_the_source(typed(sources[-1], TEXT), model, last.get("data.cache_dir"))
     holds_out = not (last.get("data.validation") or last.get("data.validation_split"))
-    taken: dict[str, Any] = {
-        key: stored.get(key) for key in ("source", "context") if not sources and key in stored
-    }
+    taken: dict[str, Any] = {} if sources else {"source": stored.get("source")}
     if same:
-        taken |= {key: stored[key] for key in (*READING, *SPLIT, "scored_bytes") if key in stored}
+        taken |= {key: stored[key] for key in ("context", *READING, *SPLIT, "scored_bytes") if key in stored}
     if not (same and holds_out):
         taken |= dict.fromkeys(("validation", "validation_split", "validation_bytes", "scored_bytes"))
         taken |= {} if same else {"weights": None}

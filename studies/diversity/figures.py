@@ -16,7 +16,7 @@ RANK_FIGURES = ("effective_rank_weights", "effective_rank_activations")
 MAX_MODELS, MAX_LAYERS = 8, 6
 
 
-def draw_effective_rank(table: pandas.DataFrame, folder: Path) -> None:
+def draw_effective_rank(table: pandas.DataFrame, folder: Path, caveats: str = "") -> None:
     """Two panels for each source. A line is the mean of a group's seeds, and its band their range."""
     styles = line_styles(dict(zip(table["group"], table["attention"], strict=True)))
     for source, numbers in table.groupby("source"):
@@ -35,10 +35,12 @@ def draw_effective_rank(table: pandas.DataFrame, folder: Path) -> None:
             axes.set(xlabel="layer", ylabel="effective rank", title=f"{kind}, from {source}")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         side_legend(row[0])
-        save_figure(figure, numbers, folder / f"effective_rank_{source}")
+        save_figure(figure, numbers, folder / f"effective_rank_{source}", caveats)
 
 
-def draw_similarity(similarities: Mapping[str, Mapping[int, Tensor]], folder: Path) -> None:
+def draw_similarity(
+    similarities: Mapping[str, Mapping[int, Tensor]], folder: Path, caveats: str = ""
+) -> None:
     """A row for each of the first models, at evenly spread layers. The CSV has them all."""
     shown = dict(list(similarities.items())[:MAX_MODELS])
     columns = min(max(map(len, shown.values())), MAX_LAYERS)
@@ -61,4 +63,4 @@ def draw_similarity(similarities: Mapping[str, Mapping[int, Tensor]], folder: Pa
         for layer, matrix in layers.items()
         for (head, other), value in np.ndenumerate(matrix.numpy())
     )
-    save_figure(figure, numbers, folder / "similarity")
+    save_figure(figure, numbers, folder / "similarity", caveats)

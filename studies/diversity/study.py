@@ -21,7 +21,7 @@ from decoder.description import skeleton
 from lightning_modules.experiment.publishing import publishing
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.models import StoredModel, open_model
-from lightning_modules.records.caveats import UNCHECKED
+from lightning_modules.records.caveats import UNCHECKED, footnote
 from lightning_modules.reporting.figures import write_csv
 from lightning_modules.settings.run_text import held_out_corpus
 from studies.diversity.figures import draw_effective_rank, draw_similarity
@@ -93,7 +93,8 @@ def measure_models(
                 row = {"model": target.name, "layer": layer, "source": source}
                 row |= {kind: getattr(now, kind) for kind in KINDS}
                 row |= {f"untrained_{kind}": getattr(before, kind) for kind in KINDS} | {"heads": len(gram)}
-                rows.append(row | {"group": target.group, "attention": model.architecture.attention.name})
+                row |= {"group": target.group, "attention": model.architecture.attention.name}
+                rows.append(row | {"caveats": " ".join(found[target.name].values())})
                 if source == "activations":
                     similarities.setdefault(target.group, {}).setdefault(layer, now.similarity)
         table = pandas.DataFrame(rows).astype({"centered": float, "untrained_centered": float})
@@ -110,8 +111,9 @@ def measure_models(
         }
         summary = draft.run.write_summary({"models": means.to_dict("records")} | inputs, torch.device(device))
         with draft.drawing("The diversity figures"):
-            draw_effective_rank(table, draft.path)
-            draw_similarity(similarities, draft.path)
+            caveats = footnote((one.group, found[one.name]) for one in targets)
+            draw_effective_rank(table, draft.path, caveats)
+            draw_similarity(similarities, draft.path, caveats)
         return summary
 
 

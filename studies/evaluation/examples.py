@@ -1,6 +1,6 @@
 """One text, one context and one set of examples for all the models of an evaluation."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from attention import ConfigError, require
@@ -58,8 +58,8 @@ def pose(settings: Evaluation, models: Mapping[str, Examinee]) -> Examples:
         settings = replace(settings, context=limit)
     text, works = None, {name: list[Work]() for name in models}
     if POSITION in settings.tasks:
-        text, corpus = _text(settings, models)
-        for name, work in _positions(text, corpus, context, settings, models).items():
+        text, positions = _on_unseen_text(context, settings, models)
+        for name, work in positions.items():
             works[name].append(work)
     tokenizers = [one.tokenizer for one in models.values()]
     for task in (task for task in NEEDLES if task in settings.tasks):
@@ -72,16 +72,30 @@ def pose(settings: Evaluation, models: Mapping[str, Examinee]) -> Examples:
     return Examples(context, text, works)
 
 
-def _text(settings: Evaluation, models: Mapping[str, Examinee]) -> tuple[str, Corpus]:
+def _on_unseen_text(
+    context: int, settings: Evaluation, models: Mapping[str, Examinee]
+) -> tuple[str, dict[str, LossByPosition]]:
+    """The first of the texts that suits all models."""
+    refusals = []
+    for text, corpus in _texts(settings, models):
+        try:
+            return text, _positions(text, corpus, context, settings, models)
+        except ConfigError as error:
+            refusals.append(error)
+    require(refusals, "Loss by position needs `text`, since the model is no run on a corpus.")
+    raise refusals[0]
+
+
+def _texts(settings: Evaluation, models: Mapping[str, Examinee]) -> Iterator[tuple[str, Corpus]]:
     if settings.text:
         corpus = Corpus(validation=settings.text)
         corpus.use_tokenizer(next(iter(models.values())).tokenizer)
         corpus.setup("validate")
-        return conceal(settings.text), corpus
-    for name, one in models.items():
-        if own := one.held_out():
-            return f"the held-out text of {name}", own
-    raise ConfigError("Loss by position needs `text`, since the model is no run on a corpus.")
+        yield conceal(settings.text), corpus
+    else:
+        yield from (
+            (f"the held-out text of {name}", own) for name, one in models.items() if (own := one.held_out())
+        )
 
 
 def _positions(

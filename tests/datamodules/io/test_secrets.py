@@ -1,6 +1,7 @@
 import os
 import random
 import string
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -31,7 +32,13 @@ def test_a_secret_is_hidden_in_any_text_and_comes_back(form):
             generator.choices(string.ascii_letters + string.digits + "%+-_~!$=", k=generator.randint(4, 40))
         )
         address = form.format(secret)
-        for value in (address, f"Cannot read {address}: no.", f"[{address}, b.txt]", {"source": [address]}):
+        for value in (
+            address,
+            f"Cannot read {address}: no.",
+            f"[{address}, b.txt]",
+            str(Path(address)),
+            {"source": [address]},
+        ):
             hidden = conceal(value)
             assert secret not in str(hidden)
             assert conceal(hidden) == hidden

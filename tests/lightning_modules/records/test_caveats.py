@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 
 from datamodules import Tokenizer
+from lightning_modules import LanguageModel
 from tests.fixtures.store import TINY, text
 from tests.questions import facts, write_jsonl
 from tests.runs import ROOT, summary
@@ -115,3 +116,34 @@ def test_questions_that_one_model_was_trained_on_are_left_out_for_all(lightning)
         mixed, new = (scores[model, task, "answer_ppl"] for task in ("all", "new"))
         assert (mixed["examples"], mixed["value"]) == (10, pytest.approx(new["value"], rel=1e-5))
         assert "20 questions" in mixed["caveats"]["trained-on questions left out"]
+
+
+def test_edited_copies_and_a_teachers_text_are_overlap(lightning):
+    Path("near.txt").write_text(text(0, 40).replace(".\n", "!\n"))
+    Path("other.txt").write_text(text(1, 100))
+    unseen = [*FIT, "--data.validation=near.txt", "--data.source=other.txt"]
+    lightning(*unseen, "--run_dir=clean")
+    lightning(*FIT, "--data.validation=near.txt", "--run_dir=near")
+    lightning(*unseen, "--model.teacher=near", "--run_dir=student")
+    found = [list(summary(name)["caveats"]) for name in ("clean", "near", "student")]
+    assert found == [[], ["overlap"], ["overlap"]]
+
+
+class Negated(LanguageModel):
+    def configure_model(self):
+        super().configure_model()
+        if not self.decoder.embedding._forward_hooks:
+            self.decoder.embedding.register_forward_hook(lambda module, given, out: -out)
+
+
+def test_a_subclass_that_changes_the_network_is_missed_where_it_does_not_run(lightning):
+    own, validate = f"--model={__name__}.Negated", ["validate", "--model.pretrained=run", "--wandb=false"]
+    lightning(*FIT, own, "--run_dir=run")
+    lightning(*validate, own, "--run_dir=with")
+    assert (summary("with")["val_loss"], summary("with")["caveats"]) == (
+        pytest.approx(summary("run")["val_loss"]),
+        {},
+    )
+    for command in (validate, ["evaluate", "run", "--tasks=position"], ["diversity", "run", "--tokens=64"]):
+        assert "trained as a Negated" in "".join(lightning(*command, f"--run_dir={command[0]}"))
+    assert "Negated" in Path("diversity/diversity.csv").read_text()

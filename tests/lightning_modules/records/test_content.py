@@ -1,5 +1,6 @@
 """Inputs and code count by their content: an edit never gets the earlier result, and a move does."""
 
+import importlib
 import shutil
 import sys
 from pathlib import Path
@@ -197,3 +198,17 @@ def test_a_callback_is_part_of_the_experiment_unless_it_only_watches(lightning):
     for callback in (f"{__name__}.Watcher", "LearningRateMonitor"):
         lightning(*flags, f"--trainer.callbacks+={callback}")
     assert "callbacks" in lightning(*flags, "--trainer.callbacks+=here_code.Shrink", status=2).err
+
+
+def test_a_helper_that_a_function_imports_is_loaded_again_after_an_edit(lightning):
+    sys.path.insert(0, str(Path("here").resolve()))
+    Path("here/here_code.py").write_text(
+        CALLBACK.replace("*_):", "*_):\n        from there_code import FACTOR").format("FACTOR")
+    )
+    flags = ["fit", "--config=small.yaml", "--trainer.callbacks+=here_code.Shrink"]
+    for factor in (0.5, 0.7):
+        Path("here/there_code.py").write_text(f"FACTOR = {factor}")
+        importlib.invalidate_caches()
+        lightning(*flags, f"--run_dir={factor}")
+    assert summary("0.5")["val_loss"] != summary("0.7")["val_loss"]
+    assert "has changed" in lightning(*flags, "--run_dir=0.5", status=2).err

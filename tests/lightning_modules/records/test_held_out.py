@@ -89,8 +89,9 @@ def test_a_model_keeps_its_context_after_shorter_rows(lightning, run):
     assert [open_model(name).context for name in ("converted", "tuned")] == [32, 32]
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_a_continuation_goes_on_where_the_run_stopped(lightning, monkeypatch, seed):
+@pytest.fixture
+def rows(monkeypatch):
+    """All that are trained on."""
     rows, step = [], LanguageModel.training_step
 
     def training_step(self, batch, index):
@@ -98,6 +99,25 @@ def test_a_continuation_goes_on_where_the_run_stopped(lightning, monkeypatch, se
         return step(self, batch, index)
 
     monkeypatch.setattr(LanguageModel, "training_step", training_step)
+    return rows
+
+
+def test_a_continuation_on_a_text_that_has_grown_is_no_replay(lightning, rows, run):
+    Path("books/b.txt").write_text(text(7, 3))
+    lightning(
+        "fit",
+        *QUIET,
+        "--model.pretrained=run",
+        "--data.source=books",
+        "--data.context=32",
+        "--data.batch_size=4",
+        "--trainer.max_steps=4",
+    )
+    assert len(set(rows)) == len(rows) == 32
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_continuation_goes_on_where_the_run_stopped(lightning, rows, seed):
     Path("books").mkdir()
     Path("books/a.txt").write_text(text(0, 30))
     lightning(*FIT, "--data.context=32", "--run_dir=0")
@@ -109,3 +129,15 @@ def test_a_continuation_goes_on_where_the_run_stopped(lightning, monkeypatch, se
         ]
         lightning("fit", *QUIET, *flags, "--trainer.max_steps=4", "--data.batch_size=8")
     assert len(set(rows)) == len(rows) == 4 * (4 + 8 + 8)
+
+
+def test_naming_the_runs_own_text_keeps_its_context(run, scored):
+    assert scored("--model.pretrained=run", "--data.source=books")["val_loss"] == pytest.approx(
+        run["val_loss"]
+    )
+
+
+def test_models_get_the_held_out_text_that_all_of_them_have_left_out(lightning, run):
+    lightning(*FIT, "--data.context=32", "--data.validation_bytes=600", "--run_dir=small")
+    said = lightning("evaluate", "run", "small", "--tasks=position", drawn=False).out
+    assert "held-out text of small" in said
