@@ -110,6 +110,17 @@ def test_a_sweep_is_reported_and_reused_with_no_run_trained_again(lightning, unr
         assert written(name) == before
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_new_sweep_takes_a_stored_ones_runs_and_leaves_it_as_it_is(lightning, unrendered, expected):
+    before = written("sweep", "*")
+    for _ in range(2):
+        said = lightning("sweep", "--config=sweep.yaml", "--reuse=sweep", "--run_dir=new").err
+        assert "of which 0 are still" in said
+    assert [point["val_loss_mean"] for point in summary("new")["points"]] == expected["sweeps"]["sweep"]
+    assert written("sweep", "*") == before
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_stored_sweep_trains_again_on_edited_text(expected):
     with Path("train.txt").open("a") as file:

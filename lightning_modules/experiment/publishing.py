@@ -70,6 +70,11 @@ def _publish(draft: Draft, run: RunFolder, keep_earlier: bool) -> None:
     # The summary goes last, since it says that the work is done.
     files = sorted(filter(Path.is_file, draft.path.rglob("*")), key=lambda path: path == draft.run.summary)
     new = {path.relative_to(draft.path).as_posix(): file_digest(path) for path in files}
+    for name in [
+        name for name in new if not (folder / name).parent.resolve().is_relative_to(folder.resolve())
+    ]:
+        say(f"Warning: {folder / name} is not written, since a link leads out of the folder.")
+        del new[name]
     before, now = (one.summary_if_whole() | {"command": None} for one in (run, draft.run))
     ours = _unchanged(folder)
     if "versions" in before and not (folder / WRITTEN).exists():

@@ -49,6 +49,7 @@ INPUTS_AND_SHOWN = (
     *("trainer.enable_model_summary", "trainer.barebones", "trainer.default_root_dir"),
     *("trainer.enable_autolog_hparams", "trainer.model_registry"),
 )
+GROUPS = ("model.attention", "model.shape", "model.layer_groups", "model.optimizer", "model.schedule")
 WATCHERS = (
     *("ProgressBar", "ProgressLines", "Monitor", "ModelSummary", "ModelCheckpoint", "Checkpoint", "Timer"),
     *("HeadDiversity", "Environment", "CheckpointIO"),
@@ -93,8 +94,15 @@ def record_of(config: Mapping[str, Any]) -> Record:
     for name in ("callbacks", "plugins"):
         classes[f"trainer.{name}"] = [one for one in as_list(trainer.get(name)) if not _only_watches(one)]
     flat = completed(config) | resolved_network(config.get("model", {}))
-    flat |= {f"trainer.{key}": value for key, value in trainer.items()}
-    nested = (*(f"trainer.{key}." for key in trainer), "optimizer.", "lr_scheduler.")
+    # A record holds a mapping or a class as one value, unless that is one of the model's groups.
+    whole = {
+        f"{section}.{key}": value
+        for section in ("model", "data", "trainer")
+        for key, value in config.get(section, {}).items()
+        if isinstance(value, Mapping) and f"{section}.{key}" not in GROUPS
+    }
+    flat |= whole
+    nested = tuple(f"{key}." for key in (*whole, "optimizer", "lr_scheduler"))
     settings: dict[str, Any] = {"model.trainable": "all"} if "model.kernel" in flat else {}
     settings |= {
         k: v for k, v in flat.items() if k not in (*ROUNDING, *INPUTS_AND_SHOWN) and not k.startswith(nested)
@@ -105,7 +113,8 @@ def record_of(config: Mapping[str, Any]) -> Record:
         settings["trainer.val_check_interval"] = trainer.get("val_check_interval")
 
     paths = [flat.get("model.class_path"), flat.get("data.class_path")]
-    paths += [one.get("class_path") for value in classes.values() for one in as_list(value)]
+    named = [*classes.values(), *(value for key, value in whole.items() if key in settings)]
+    paths += [one.get("class_path") for value in named for one in as_list(value)]
     own = [path for path in paths if path and "." in path and not path.startswith(FRAMEWORKS)]
     return Record(
         recorded(settings),

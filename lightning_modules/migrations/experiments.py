@@ -21,7 +21,6 @@ from decoder import Shape
 from decoder.construction import depends_on_constructor
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.migrations.configs import NAMED, completed, named_inputs
-from lightning_modules.migrations.folders import adopt
 from lightning_modules.migrations.models import WRITTEN_BY
 from lightning_modules.migrations.plugins import earlier_digests
 from lightning_modules.models import StoredModel
@@ -84,7 +83,7 @@ def adopted(
 ) -> dict[Path, Record]:
     """A sweep's runs with this digest in their names, if that shows them to be of this experiment.
 
-    Each is given today's digests, so that any later change shows.
+    Each record has today's digests. Once `adopt` has stored it, any later change shows.
     """
     code = wanted.code.get(PLUGIN)
     records = {
@@ -98,8 +97,6 @@ def adopted(
         return {}
     if not any(identity in _identities(config, model, wanted) for config in filter(None, map(_config, runs))):
         return {}
-    for folder, record in records.items():
-        adopt(folder, record)
     return records
 
 

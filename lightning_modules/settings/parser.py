@@ -17,7 +17,7 @@ from jsonargparse import ArgumentParser
 from attention import ConfigError, require
 from lightning_modules.settings.assignments import FLAG, Assignment
 from lightning_modules.settings.config_files import suggestion
-from lightning_modules.settings.plain import as_list, plain
+from lightning_modules.settings.plain import as_list, flatten, nest, plain
 from lightning_modules.settings.values import is_plain, members_of, typed
 
 # jsonargparse lists every member of a union type that the value failed.
@@ -67,14 +67,18 @@ class Parser(ArgumentParser):
                 raise ConfigError(f"Unknown setting {key} in {one.origin}.{hint}")
             needs_value = one.origin == FLAG and not one.key.endswith(".help")
             require(one.value is not None or not needs_value, f"--{one.key} needs a value.")
-            if key == one.key:
-                classes.pop(key, None)
-            if self._names_a_class(one, key):
-                classes.setdefault(key, []).append(one)
+            if key != one.key and Any in self.types[key]:
+                earlier = flatten(values[key]) if isinstance(values[key], Mapping) else {}
+                values[key] = nest(earlier | {one.key.removeprefix(f"{key}."): typed(one, [Any])})
+            elif self._names_a_class(one, key):
+                # A later class refines an earlier one, as in LightningCLI, but replaces a stored model's own.
+                kept = [old for old in classes.get(key, ()) if key != one.key or not _foreign_class(old)]
+                classes[key] = [*kept, one]
             elif one.key.endswith("+"):
                 own = Assignment(key, as_list(values[key]) + as_list(self._item(one, key)), one.origin)
                 values[key] = typed(own, self.types[key])
             else:
+                classes.pop(key, None)
                 values[key] = typed(one, list(filter(is_plain, self.types[key])))
         return values | self._read_classes([one for group in classes.values() for one in group])
 
@@ -84,7 +88,9 @@ class Parser(ArgumentParser):
             key: value
             for key, value in values.items()
             if value is not None
-            and any(not is_plain(kind) or "tuple" in str(kind) for kind in self.types.get(key, ()))
+            and any(
+                not is_plain(kind) or re.search("tuple|Path", str(kind)) for kind in self.types.get(key, ())
+            )
         }
         built = self.instantiate(self.parse_object(objects, defaults=False))
         return dict(values) | {key: built[key] for key in objects if key in built}
@@ -117,27 +123,36 @@ class Parser(ArgumentParser):
     def _read_classes(self, given: Sequence[Assignment]) -> dict[str, Any]:
         flags = []
         for one in given:
-            text = json.dumps(plain(one.value), ensure_ascii=False, default=_class_path)
-            if one.stored and (found := FOREIGN_CLASS.search(text)):
-                # Importing a class runs its module, which only the user may ask for.
-                raise ConfigError(f"{one.origin} was trained with {found['path']}. Give `{one.key}` again.")
-            value = json.loads(text) if isinstance(one.value, str | type) else text
+            if path := _foreign_class(one):
+                raise ConfigError(f"{one.origin} was trained with {path}. Give `{one.key}` again.")
+            value = json.loads(_as_json(one)) if isinstance(one.value, str | type) else _as_json(one)
             asks_for_help = one.value is None and one.key.endswith(".help")
             flags.append(f"--{one.key}" if asks_for_help else f"--{one.key}={value}")
         keys = [self._owner(one.key) or one.key.removesuffix("+") for one in given]
-        try:
-            return self._parsed(flags, keys) if flags else {}
-        except argparse.ArgumentError as error:
-            raise ConfigError(str(error)) from error
+        return self._parsed(flags, keys) if flags else {}
 
     def _parsed(self, flags: list[str], keys: Sequence[str]) -> dict[str, Any]:
-        nested = json.loads(self.dump(self.parse_args(flags), "json", skip_unset=False, skip_validation=True))
+        try:
+            parsed = self.parse_args(flags)
+        except argparse.ArgumentError as error:
+            raise ConfigError(str(error)) from error
+        nested = json.loads(self.dump(parsed, "json", skip_unset=False, skip_validation=True))
         return {key: reduce(dict.get, key.split("."), nested) for key in keys}
 
     def _owner(self, key: str) -> str | None:
         """The class or mapping that a key lies below. What it holds is jsonargparse's to check."""
         parents = (key[: dot.start()] for dot in re.finditer(r"\.", key))
         return next((name for name in parents if name in self.types), None)
+
+
+def _as_json(one: Assignment) -> str:
+    return json.dumps(plain(one.value), ensure_ascii=False, default=_class_path)
+
+
+def _foreign_class(one: Assignment) -> str | None:
+    """Importing a class runs its module, which the user may ask for, and a stored config may not."""
+    found = FOREIGN_CLASS.search(_as_json(one)) if one.stored else None
+    return found["path"] if found else None
 
 
 def _class_path(value: Any) -> str:

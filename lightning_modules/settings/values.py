@@ -6,6 +6,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+import numpy as np
 import yaml
 
 from attention import ConfigError, require
@@ -56,6 +57,8 @@ def flag_list(text: str, as_text: bool = False) -> list[Any] | None:
 
 def _converted(value: Any, kinds: Collection[Any]) -> Any:
     is_text = type(value) is str and (Any in kinds or set(kinds) <= TEXT)
+    if isinstance(value, str) and int in kinds and value.isdecimal():
+        return int(value)  # YAML would read 010 as 8.
     if isinstance(value, str) and not is_text:
         with suppress(ValueError):
             if not isinstance(read := parse_yaml(str(value), FLAG), str) and (
@@ -63,10 +66,11 @@ def _converted(value: Any, kinds: Collection[Any]) -> Any:
             ):
                 return _converted(read, kinds)
     value = str(value) if isinstance(value, str | Path) else value
+    value = value.item() if isinstance(value, np.generic) else value
     # For the Trainer, 1 is one batch and 1.0 is all of them.
     if int in kinds and type(value) is float and value.is_integer() and (float not in kinds or value > 1):
         return int(value)
-    if type(value) in kinds:
+    if type(value) in kinds or (isinstance(value, str) and Path in kinds):
         return value
     for kind in kinds:
         origin, inner = get_origin(kind), get_args(kind)

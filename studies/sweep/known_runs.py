@@ -12,6 +12,7 @@ from lightning_modules.experiment.recording import record_without_inputs
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import state_of
 from lightning_modules.migrations.experiments import adopted, is_recovered
+from lightning_modules.migrations.folders import adopt
 from lightning_modules.records.record import SEED, STEPS, Record
 from studies.sweep.plan import Point
 
@@ -25,12 +26,18 @@ class KnownRuns:
 
     Args:
         points: A setting of rounding or speed tells runs apart only if these differ in it.
+        own: Whether the folder may be written to.
     """
 
     def __init__(
-        self, folder: Path | None, subfolder: str, points: Collection[Point], planned: Iterable[str] = ()
+        self,
+        folder: Path | None,
+        subfolder: str,
+        points: Collection[Point],
+        planned: Iterable[str] = (),
+        own: bool = True,
     ) -> None:
-        self._subfolder = subfolder
+        self._subfolder, self._own = subfolder, own
         roundings = [point.record.rounding for point in points]
         self._varied = sorted({key for one in roundings for key in one if one[key] != roundings[0].get(key)})
         self._names = {found[3]: found[1] for run in planned if (found := RUN_NAME.fullmatch(Path(run).name))}
@@ -59,6 +66,14 @@ class KnownRuns:
         self._names.setdefault(identity, name)
         return identity
 
+    def ended(self, experiment: Experiment, planned: Record, seed: int) -> tuple[Path, Record | None] | None:
+        """This experiment's run on this seed with its record, if it has come to an end."""
+        identity = self.find(experiment, planned, "")
+        run = self._runs[identity].get(seed)
+        return (
+            (run, self._records_of(identity).get(run)) if run and state_of(RunFolder(run)).is_final else None
+        )
+
     def run(self, identity: str, seed: int) -> str:
         return f"{self._subfolder}/{self._names[identity]}-seed{seed}-{identity}"
 
@@ -81,7 +96,10 @@ class KnownRuns:
         if old := {
             run: one.with_defaults(defaults, wanted) for run, one in records.items() if is_recovered(one)
         }:
-            records |= adopted(old, identity, wanted, experiment.model, [SEED, *ignoring])
+            for run, record in adopted(old, identity, wanted, experiment.model, [SEED, *ignoring]).items():
+                records[run] = record
+                if self._own:
+                    adopt(run, record)
         return bool(records) and not any(
             is_recovered(one)
             or one.with_defaults(defaults, wanted).differences(wanted, [SEED, *ignoring])

@@ -2,16 +2,20 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 from datamodules.io.atomic import staged
 from datamodules.progress import say
+from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
-from lightning_modules.experiment.state import state_of
+from lightning_modules.migrations.folders import adopt
+from lightning_modules.records.record import Record
 from studies.sweep.execution import claimed
-from studies.sweep.known_runs import RUN_NAME
-from studies.sweep.plan import Plan
-from studies.sweep.tuning import advance
+from studies.sweep.known_runs import KnownRuns
+from studies.sweep.plan import RUNS_FOLDER, TUNING_FOLDER, Plan
+from studies.sweep.tuning import advance, scaled, trial_settings
 
 
 def reuse_runs(plan: Plan, folder: Path, earlier: Sequence[Path]) -> Plan:
@@ -20,9 +24,11 @@ def reuse_runs(plan: Plan, folder: Path, earlier: Sequence[Path]) -> Plan:
     with claimed(plan, folder):
         # A point's runs are known only once its tuning runs are there.
         while found := dict(_available(plan, folder, earlier)):
-            for target, source in found.items():
+            for target, (source, record) in found.items():
                 with staged(target) as partial:
                     shutil.copytree(source, partial, symlinks=True)
+                    if record and record != RunFolder(partial).read_record():
+                        adopt(partial, record)
             copied += len(found)
             plan = advance(plan, folder)
         plan.save(folder)
@@ -32,13 +38,25 @@ def reuse_runs(plan: Plan, folder: Path, earlier: Sequence[Path]) -> Plan:
     return plan
 
 
-def _available(plan: Plan, folder: Path, earlier: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
-    """Each run that is not begun, with one that has its seed and the digest of its record."""
-    for part, place in plan.with_parts(folder):
-        for name in (name for one in part.points for name in (*one.trials.values(), *one.runs.values())):
-            target = place / name
-            if not target.exists() and (named := RUN_NAME.fullmatch(target.name)):
-                pattern = str(target.relative_to(folder).with_name(f"*-seed{named[2]}-{named[3]}"))
-                runs = (run for one in earlier for run in sorted(one.glob(pattern)))
-                if source := next((run for run in runs if state_of(RunFolder(run)).is_final), None):
-                    yield target, source
+def _available(
+    plan: Plan, folder: Path, earlier: Sequence[Path]
+) -> Iterator[tuple[Path, tuple[Path, Record | None]]]:
+    """Each run that is not begun, with an earlier one that has its record."""
+    for (part, place), other in product(plan.with_parts(folder), earlier):
+        known = {
+            name: KnownRuns(other / place.relative_to(folder), name, part.points, own=False)
+            for name in (TUNING_FOLDER, RUNS_FOLDER)
+        }
+        for name, settings, record, seed in _planned(part):
+            runs, target = known[Path(name).parts[0]], place / name
+            if not target.exists() and (found := runs.ended(Experiment(overrides=settings), record, seed)):
+                yield target, found
+
+
+def _planned(plan: Plan) -> Iterator[tuple[str, dict[str, Any], Record, int]]:
+    for point in plan.points:
+        if plan.tuning:
+            for factor, name in point.trials.items():
+                yield name, trial_settings(point, factor), point.trial_record, plan.tuning.seed
+        for seed, name in point.runs.items() if plan.is_ready(point) else ():
+            yield name, scaled(point.settings, point.lr_factor), point.record, seed

@@ -41,3 +41,13 @@ def test_a_strangers_list_removes_nothing_outside_the_folder(tmp_path):
     (tmp_path / "in" / WRITTEN).write_text(json.dumps({"../outside": listed["outside"]}))
     publish(tmp_path / "in", a="2")
     assert (tmp_path / "outside").read_text() == "1"
+
+
+def test_nothing_is_written_through_a_link_to_another_folder(tmp_path):
+    for name in ("in", "out"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "in/tables").symlink_to(tmp_path / "out")
+    with publishing(tmp_path / "in") as draft:
+        (draft.path / "tables").mkdir()
+        (draft.path / "tables/a").write_text("1")
+    assert texts(tmp_path / "out") == []
