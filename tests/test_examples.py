@@ -39,7 +39,6 @@ PLACEHOLDERS = {
     "qa/SET": "qa/popqa",
     "=FILE": "=facts.jsonl",
     " MODEL ": f" {SMOL} ",
-    "--remove 3f9a1c": "--remove ENTRY",
 }
 # What needs a GPU, a cluster or a data set from the hub.
 ONLY_PLANNED = re.compile(
@@ -187,8 +186,10 @@ def run_command(lightning, words):
     elif "--trainer.devices" in line:  # Lightning starts the other ranks by the same command.
         subprocess.run([LIGHTNING, command, *flags, *shrinking(command, line)], check=True, timeout=600)
     else:
-        entry = "ENTRY" in flags and next(Path(os.environ["ATTNLAB_CACHE"], "tokens").glob("*/")).name
-        lightning(command, *(flag.replace("ENTRY", entry or "") for flag in flags), *shrinking(command, line))
+        if "--remove" in flags:
+            entry = next(Path(os.environ["ATTNLAB_CACHE"], "tokens").glob("*/"))
+            shutil.copytree(entry, entry.with_name(flags[-1].ljust(len(entry.name), "0")))
+        lightning(command, *flags, *shrinking(command, line))
 
 
 def run_yaml(lightning, name, text):

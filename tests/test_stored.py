@@ -59,6 +59,7 @@ def test_every_run_and_export_gives_its_logits(expected):
         assert logits(name) == pytest.approx(stored["logits"], abs=1e-5), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), STORED_RUNS)
 def test_a_run_is_known_as_finished_and_continues(lightning, expected, name):
     stored = expected["runs"][name]
@@ -72,6 +73,7 @@ def test_a_run_is_known_as_finished_and_continues(lightning, expected, name):
     assert summary(name)["format"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), [*STORED_RUNS, *SHARDED])
 def test_a_run_is_scored_as_it_scored_itself(lightning, expected, name):
     lightning("validate", f"--ckpt_path={name}", "--plugin=scaled.py", "--run_dir=scored", "--wandb=false")

@@ -54,6 +54,7 @@ def test_fewer_validation_bytes_are_the_start_of_the_held_out_text(lightning, ru
     assert summary("converted")["teacher_loss"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["run", "run/checkpoints/last.ckpt", "exported", "tuned"])
 def test_text_that_was_trained_on_is_refused_under_any_name(lightning, run, model):
     lightning("export", "run", "--out=exported")

@@ -34,6 +34,7 @@ def _inputs(lightning, unrendered):
     Path("train.txt").write_text(text(0, 100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PLANTED)
 def test_a_checkpoint_does_not_act(lightning, monkeypatch, tmp_path, case):
     lightning("fit", "--config=tiny.yaml", "--run_dir=run")
