@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -213,12 +214,25 @@ def surroundings():
     return names | {"prompt_ids": torch.tensor([[1, 2]])}
 
 
+@pytest.fixture(autouse=True)
+def _own_modules_cache(tmp_path, monkeypatch):
+    """transformers copies a folder's code into a package, which stays where it was first imported from."""
+
+    def imported():
+        return [name for name in sys.modules if name.partition(".")[0] == "transformers_modules"]
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    for name in imported():
+        monkeypatch.delitem(sys.modules, name)
+    yield
+    for name in imported():
+        del sys.modules[name]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_example_of_a_page_runs(lightning, unrendered, files, tmp_path, monkeypatch, page):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.setenv("ATTNLAB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     if '"exported"' in page.read_text():
         lightning("export", "runs/tied", "--plugin=tied.py", "--out=exported")
     names = surroundings()
