@@ -45,14 +45,15 @@ def loaded_digest(*kinds: type) -> str:
 
 def is_as_in_its_files(kind: type) -> bool:
     """False for a class from a notebook or a function's body, and for one patched after its import."""
-    files = sources_of(kind).files
+    sources = sources_of(kind)
+    files = sources.files
     run_by_us = kind.__module__.startswith((FILE_MODULE, "transformers_modules."))
     if not files or run_by_us or package_holding(kind.__module__):
         return bool(files)
     own = sys.modules.get(kind.__module__)
-    if own is None or not is_reachable(kind) or f"class {kind.__name__}" not in files[sources_of(kind).main]:
+    if own is None or not is_reachable(kind) or f"class {kind.__name__}" not in files[sources.main]:
         return False
-    modules = {path: _module_of(path) for path in files} | {sources_of(kind).main: own}
+    modules = {path: _module_of(path) for path in files} | {sources.main: own}
     return all(agrees_with(one, files[path]) for path, one in modules.items() if one and _is_plain(one))
 
 

@@ -115,6 +115,11 @@ def encode_source(text: str) -> bytes:
     return text.encode(tokenize.detect_encoding(io.BytesIO(text.encode(errors="replace")).readline)[0])
 
 
+def origin_if_loaded(name: str) -> Origin | None:
+    """`origin_of`, for a stored name whose plugin may not be there."""
+    return origin_of(name) if all(map(registry.is_known, names_in(name))) else None
+
+
 def sources_of_all(plugins: dict[str, type]) -> Sources:
     """The code of all these classes together. There is none if one of them has no file."""
     each = [sources_of(variant) for variant in plugins.values()]

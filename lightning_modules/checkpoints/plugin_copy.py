@@ -7,10 +7,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from attention import ConfigError, Origin, origin_of, require
-from attention.plugins.hybrid import names_in
-from attention.plugins.origin import MAX_COPY_BYTES, SINGLE_FILE
-from attention.plugins.registry import is_known
+from attention import ConfigError, Origin, require
+from attention.plugins.origin import MAX_COPY_BYTES, SINGLE_FILE, origin_if_loaded
 from datamodules.cache import default_folder, digest
 from datamodules.io.atomic import replacing
 from lightning_modules.records import caveats
@@ -72,7 +70,7 @@ def changed_code(what: str, model: str | Path, remedy: str) -> Caveats:
 
 def require_plugin(name: str, stored: Mapping[str, Any] | None, model: str | Path) -> Caveats:
     """Say how to supply a stored model's attention if it is missing. Nothing that the model names is run."""
-    loaded = origin_of(name) if all(map(is_known, names_in(name))) else None
+    loaded = origin_if_loaded(name)
     if stored is None:
         require(
             loaded is None,

@@ -1,4 +1,4 @@
-"""Upgrades what earlier releases stored, as it is read. Nothing outside this package knows their layouts.
+"""Upgrades what earlier releases stored, as it is read.
 
 Format 1 has two forms: as version 0.1 wrote it, and as 0.2 extended it. Format 2 adds the record.
 """

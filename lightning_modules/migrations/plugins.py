@@ -4,10 +4,7 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-from attention import origin_of
-from attention.plugins.hybrid import names_in
-from attention.plugins.origin import plugins_in, sources_of_all
-from attention.plugins.registry import is_known
+from attention.plugins.origin import origin_if_loaded, plugins_in, sources_of_all
 from attention.plugins.sources import code_of, hash_of
 
 
@@ -26,7 +23,7 @@ def earlier_digests(name: str) -> list[str | None]:
 
 def todays_digest(name: str, stored: str | None) -> str | None:
     """The stored digest as it is now computed, if the attention is loaded and has the same code."""
-    origin = origin_of(name) if all(map(is_known, names_in(name))) else None
+    origin = origin_if_loaded(name)
     return origin.digest if origin and stored and stored in earlier_digests(name) else stored
 
 

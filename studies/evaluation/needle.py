@@ -69,21 +69,19 @@ class Needles:
         ]
 
     def __call__(self, model: LoadedModel) -> list[TaskResult]:
-        prompts = self.prompts
-
         def write(batch: Sequence[int]) -> list[str]:
-            asked = [prompts[index] for index in batch]
+            asked = [self.prompts[index] for index in batch]
             return [
                 one.text
                 for one in complete(model.decoder, model.tokenizer, asked, NEW_TOKENS, batch_size=len(batch))
             ]
 
-        batches = batches_of(prompts, [()] * len(prompts), model.batch_tokens)
+        batches = batches_of(self.prompts, [()] * len(self.prompts), model.batch_tokens)
         samples = [
             {"length": one.length, "depth": one.depth, "prompt_tokens": len(ids), "number": one.number}
             | {"prediction": text, "correct": one.number in text}
             for one, ids, text in zip(
-                self.haystacks, prompts, model.in_batches(self.task, batches, write), strict=True
+                self.haystacks, self.prompts, model.in_batches(self.task, batches, write), strict=True
             )
         ]
         lengths = []
