@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from attention.cache import LayerSlot, Memory, length_of
 from attention.errors import require
-from attention.initialization import residual_scale, shared_rule
+from attention.initialization import attention_rule
 from attention.kernels import Kernel, LogitChange, ScoreMod, Task
 from attention.precision import compute_dtype
 from attention.rotary import Rotary
@@ -130,11 +130,8 @@ class Attention(nn.Module):
 
         By default it gets the shared rule, unless the constructor has set it.
         """
-        if name in self.set_by_constructor:
-            return
-        shared_rule(self, name, tensor, generator)
-        if name == "out.weight":
-            tensor.mul_(residual_scale(self.spec.layers))
+        if name not in self.set_by_constructor:
+            attention_rule(self, self.spec, name, tensor, generator)
 
     def bilinear_forms(self) -> tuple[Tensor, Tensor] | None:
         """W_Q and W_K, each `[H, width, D]`, without norms and RoPE. None if the logits are not bilinear."""

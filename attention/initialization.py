@@ -9,6 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from attention.convolution import ShortConv
+from attention.spec import LayerSpec
+
+# As good as zero. At exactly zero, it and a gate that starts at zero would block each other for good.
+OUTPUT_SCALE = 1e-9
+TAP_DEVIATION = 0.02
 
 _NORMS = (nn.RMSNorm, nn.LayerNorm, nn.GroupNorm)
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
@@ -35,6 +40,22 @@ def shared_rule(module: nn.Module, name: str, tensor: Tensor, generator: torch.G
         tensor.normal_(std=max(tensor.shape[-1], 1) ** -0.5, generator=generator)
     elif isinstance(owner, nn.Linear | ShortConv):
         tensor.zero_()
+
+
+def attention_rule(
+    attention: nn.Module, spec: LayerSpec, name: str, tensor: Tensor, generator: torch.Generator
+) -> None:
+    """The shared rule, with `zero_output` then shrinking the output projection and the convolutions' taps.
+
+    At their full size they fill the residual stream with noise, and most in layers that normalise their
+    heads. That costs a recurrent layer more than most designs differ by.
+    """
+    shared_rule(attention, name, tensor, generator)
+    shrinks, (path, _, leaf) = spec.init == "zero_output", name.rpartition(".")
+    if name == "out.weight":
+        tensor.mul_(residual_scale(spec.layers) * (OUTPUT_SCALE if shrinks else 1))
+    elif shrinks and leaf == "weight" and isinstance(attention.get_submodule(path), ShortConv):
+        tensor.mul_(TAP_DEVIATION * tensor.shape[-1] ** 0.5)
 
 
 def residual_scale(layers: int) -> float:

@@ -1,6 +1,9 @@
 """What an attention is told about its place in the network."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Init = Literal["zero_output", "fan_in"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class LayerSpec:
         owns_memory: False if the layer shares an earlier layer's KV cache. It must then build no
             parameters that only `memory` uses.
         norm_eps: The epsilon of the network's norms.
+        init: The rule for the first weights.
     """
 
     width: int
@@ -27,3 +31,4 @@ class LayerSpec:
     vocab_size: int = 256
     owns_memory: bool = True
     norm_eps: float = 1e-6
+    init: Init = "zero_output"

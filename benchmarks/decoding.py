@@ -26,7 +26,9 @@ PROMPT, NEW_TOKENS = "The history of the printing press begins", 128
 def _ours(
     machine: Machine, attention: Any, layers: int = 4, rows: int = ROWS, context: int = CONTEXT
 ) -> Decoding:
-    architecture = Architecture(Recipe.parse(attention), VOCABULARY, Shape(layers, width=512, heads=8))
+    architecture = Architecture(
+        Recipe.parse(attention), VOCABULARY, Shape(layers, width=512, heads=8), init="fan_in"
+    )
     decoder = Decoder(architecture).to(machine.device, machine.dtype).eval()
     decoder.backend = BACKENDS[choose_kernel("auto", machine.device, machine.dtype).name]
     decoder.stack_projections()

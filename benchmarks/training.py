@@ -33,7 +33,9 @@ def _ours(
     attention: str = "mha",
     batch: tuple[int, int] = (ROWS, LENGTH),
 ) -> TrainingStep:
-    decoder = Decoder(Architecture(Recipe.parse(attention), vocabulary, SHAPE)).to(machine.device)
+    decoder = Decoder(Architecture(Recipe.parse(attention), vocabulary, SHAPE, init="fan_in")).to(
+        machine.device
+    )
     decoder.backend = choose_kernels(decoder.architecture, "auto", machine.device, machine.dtype).backend
     if compiled:
         decoder.compile_parts()

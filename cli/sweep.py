@@ -10,17 +10,17 @@ from cli.process import is_the_command
 from datamodules.cluster import Slurm
 from datamodules.progress import say
 from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.migrations.comparisons import first_template
 from studies.report.report import Report, compare_runs, write_report
 from studies.sweep.comparison import DEFAULT_RIVALS, comparison
 from studies.sweep.comparison_file import ComparisonFile
 from studies.sweep.cost import Cost, in_words, suitable_jobs
-from studies.sweep.execution import execute
+from studies.sweep.execution import execute, reuse_runs
 from studies.sweep.file import SweepFile, read_sweep, sweep_of
 from studies.sweep.plan import PLAN_FILE, Plan
 from studies.sweep.planning import make_plan
-from studies.sweep.reuse import reuse_runs
 
-PRINTED_TABLES = ("results", "problems", "recall", "scores", "compute", "cost")
+PRINTED_TABLES = ("results", "rivals", "problems", "recall_seeds", "recall", "scores", "compute", "cost")
 
 
 def sweep_command(arguments: list[str]) -> int:
@@ -61,15 +61,14 @@ def compare_command(arguments: list[str]) -> int:
     )
     options, flags = parser.parse_with_settings(arguments)
     slurm = slurm_of(options)
-    content = comparison(
-        options.attentions, options.against, options.config, flags, options.seeds, options.plugin
-    )
-    folder = RunFolder.at(options.run_dir, "compare")
+    given = options.attentions, options.against, options.config, flags, options.seeds, options.plugin
+    content, folder = comparison(*given), RunFolder.at(options.run_dir, "compare")
     folder.require_unused_or("points")
-    file = ComparisonFile(content, folder.path)
+    stored = ComparisonFile(comparison(*given, template=first_template), folder.path)
+    file = stored if stored.was_written else ComparisonFile(content, folder.path)
     edited = file.edited()
     plan = _plan(
-        sweep_of(edited or content, str(file.path) if edited else "the comparison"), folder.path, options
+        sweep_of(edited or file.content, str(file.path) if edited else "the comparison"), folder.path, options
     )
     with folder.lock():  # Only now, so that a mistake leaves no folder behind.
         file.write(keep_edits=edited is not None)
@@ -110,7 +109,7 @@ def _parser(command: str, description: str) -> CommandParser:
     add = parser.add_argument
     add("--run_dir", help="Folder of the sweep. The same command there continues it.")
     add("--dry_run", action="store_true", help="Validate, and print the plan with sizes and cost.")
-    add("--seeds", type=int, nargs="+", help="In place of the file's.")
+    add("--seeds", type=int, nargs="+", help="Exactly these, in place of the file's seeds and looks.")
     add(
         "--reuse",
         action="append",
@@ -143,7 +142,7 @@ def _carry_out(plan: Plan, folder: Path, options: Any, slurm: Slurm | None) -> i
     if options.dry_run:
         return 0
     try:
-        execute(plan, folder, options.jobs, slurm)
+        execute(plan, folder, options.jobs, slurm, _earlier(options))
     except KeyboardInterrupt:
         say(f"The same command with --run_dir {folder} continues the sweep.")
         raise
@@ -178,6 +177,9 @@ def _print_cost(plan: Plan, folder: Path | None, here: bool, jobs: int) -> None:
     parts += [f"{len(Cost.of(part, None).flops)} small ones for {name}" for name, part in plan.parts.items()]
     among = f" Among them are {' and '.join(parts)}." if parts else ""
     more = f" Tuning may add up to {cost.extensions} runs." if cost.extensions else ""
+    if plan.looks:
+        most = sum(len(set(plan.looks.seeds[-1]) - set(point.runs)) for point in plan.points)
+        more += f" Comparisons that stay open may add up to {most}, for {len(plan.looks.seeds[-1])} seeds."
     print(f"\n{len(cost.flops)} runs, {sum(cost.flops.values()):.1e} FLOPs in all.{among}{more}")
     if here and (left := cost.left()).flops:
         how = f"{jobs} runs at a time, each with a log.txt" if jobs > 1 else "one run at a time"
@@ -187,7 +189,9 @@ def _print_cost(plan: Plan, folder: Path | None, here: bool, jobs: int) -> None:
 
 def _print_report(report: Report, folder: Path, *also: str) -> None:
     print()
-    for table in (table for table in report.tables if table.name in (*PRINTED_TABLES, *also)):
+    # The answer comes last here, where a terminal's reader begins.
+    tables = [table for table in report.tables if table.name in (*PRINTED_TABLES, *also, "answer")]
+    for table in sorted(tables, key=lambda table: table.name == "answer"):
         print_table(table.columns, table.rows)
         print()
     print(*filter(None, [report.finding, report.note]), "", sep="\n")

@@ -1,5 +1,6 @@
 # The defaults of `lightning convert`. They suit a small model on a CPU.
 model:
+  init: fan_in
   optimizer: {name: adamw, lr: 3e-5, weight_decay: 0}
 data:
   context: 256

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from attention import LayerSpec, Recipe, Rotary, origin_of, require
+from attention.spec import Init
 from decoder.shape import RemembersGiven
 from decoder.shape import Shape as Shape
 
@@ -37,6 +38,7 @@ class Architecture:
         window: The sliding window, as the number of keys that a query sees, itself included. It is one
             value, or a pattern that repeats over the layers. None means full attention. Recurrent
             layers have none.
+        init: The rule for the first weights. Trained weights do not depend on it.
     """
 
     attention: Recipe
@@ -44,9 +46,12 @@ class Architecture:
     shape: Shape = field(default_factory=Shape)
     layer_groups: LayerGroups = field(default_factory=LayerGroups)
     window: int | Sequence[int | None] | None = None
+    init: Init = LayerSpec.init
 
     def __post_init__(self) -> None:
         require(self.vocab_size > 0, f"The vocabulary size must be positive, not {self.vocab_size}.")
+        rules = get_args(Init)
+        require(self.init in rules, f"`model.init` is one of {', '.join(rules)}, not {self.init!r}.")
         pattern = self.attention.pattern
         require(
             self.shape.layers % len(pattern) == 0,
@@ -78,6 +83,9 @@ class Architecture:
             Shape(**settings["shape"]),
             LayerGroups(**settings["layer_groups"]),
             settings["window"],
+            settings.get(
+                "init", "fan_in"
+            ),  # transformers gives this an export's settings as they are stored.
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -142,4 +150,5 @@ class Architecture:
             vocab_size=self.vocab_size,
             owns_memory=groups.share != "cache" or layer % max(groups.size, 1) == 0,
             norm_eps=shape.norm_eps,
+            init=self.init,
         )

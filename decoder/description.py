@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from attention import Mask, ShortConv, require
+from attention.cache import Cache
 from attention.kernels import Backend, LogitChange, Parts, Updates, eager
 from decoder.architecture import Architecture
 from decoder.construction import is_plugin
@@ -36,6 +37,9 @@ class Description:
             counted token by token, without the further products of its chunked form.
         state_values: The cache's values for each sequence, whatever its length, summed over the layers:
             recurrent states, and the inputs that `lookback` keeps.
+        causal_flops_per_token: As `flops_per_token`, for only the pairs that the causal mask leaves.
+        cache_bytes: What the cache holds, states included, for one sequence that fills the context, in fp32.
+        cache_bytes_16bit: The same in bf16 or fp16, where states stay in fp32.
     """
 
     params_total: int
@@ -44,12 +48,16 @@ class Description:
     cache_values_per_token: int
     flops_per_token: int
     state_values: int = 0
+    causal_flops_per_token: int = 0
+    cache_bytes: int = 0
+    cache_bytes_16bit: int = 0
 
 
 def describe(architecture: Architecture, context: int) -> Description:
     """Measure an architecture. This also raises the `ConfigError` of any setting that cannot work."""
-    total, lookup, cached, flops, state = _over_depth(partial(_counted, context), architecture)
-    return Description(total, total - lookup, lookup, cached, 3 * flops // context, state)
+    total, lookup, cached, flops, state, masked, *held = _over_depth(partial(_counted, context), architecture)
+    dense, causal = (3 * count // context for count in (flops, flops - masked))
+    return Description(total, total - lookup, lookup, cached, dense, state, causal, *held)
 
 
 def _counted(context: int, architecture: Architecture) -> tuple[int, ...]:
@@ -110,7 +118,7 @@ def _on_meta(work: Callable[[torch.device], Result]) -> Result:
 
 @torch.inference_mode(False)
 def _count(architecture: Architecture, context: int, device: torch.device) -> tuple[int, ...]:
-    """All parameters, those of the tables, the cache per token, a forward pass's FLOPs, and the state."""
+    """Parameters, tables, cached values, a forward pass's FLOPs, the state, masked FLOPs, and bytes."""
     decoder = _build(architecture, device)
     decoder.backend = attention = _CountingBackend()
     ids = torch.zeros(1, context, dtype=torch.long, device=device)
@@ -122,7 +130,22 @@ def _count(architecture: Architecture, context: int, device: torch.device) -> tu
     flops = products.get_total_flops() + attention.flops
     if architecture.layer_groups.share == "cache":
         refuse_unused_parameters(decoder, ids[:, :2])
-    return *_parameters(decoder), cache.values_per_token, flops, cache.state_values
+    return (
+        *_parameters(decoder),
+        cache.values_per_token,
+        flops,
+        cache.state_values,
+        attention.masked,
+        *_bytes(cache),
+    )
+
+
+def _bytes(cache: Cache) -> tuple[int, int]:
+    """In fp32 and in 16 bits."""
+    states = sum(slot.state.nbytes for slot in cache.slots if slot.state is not None)
+    held = [t for slot in cache.slots for t in (*slot.storage.values(), *slot.per_sequence)]
+    narrowed = sum(t.untyped_storage().nbytes() for t in held if t.dtype == torch.float32) - states
+    return cache.nbytes, cache.nbytes - narrowed // 2
 
 
 def count_parameters(architecture: Architecture) -> tuple[int, int]:
@@ -161,12 +184,15 @@ class _CountingBackend(Backend):
     tasks = ("softmax", "score_mod", "recurrence")
 
     def __init__(self) -> None:
-        self.flops = 0
+        self.flops = self.masked = 0
 
     def __call__(self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float) -> Tensor:
         key_length, value_size = keys[0].shape[1], sum(part.shape[-1] for part in values)
         visible = min(key_length, mask.window or key_length)
-        self.flops += 2 * query.shape[:3].numel() * visible * (query.shape[-1] + value_size)
+        rows, length, heads = query.shape[:3]
+        per_pair = 2 * rows * heads * (query.shape[-1] + value_size)
+        self.flops += per_pair * length * visible
+        self.masked += per_pair * visible * (visible - 1) // 2  # The first queries see fewer keys.
         return _depending_on(query, *keys, *values).repeat(*query.shape[:3], value_size)
 
     def modified(

@@ -58,7 +58,8 @@ def _trial(
     layers = max(len(architecture.attention.pattern), 2)
     shape = replace(architecture.shape, layers=layers, ffn_width=64, learned_positions=None)
     with torch.inference_mode(False):
-        decoder = Decoder(Architecture(architecture.attention, TRIAL_TOKENS, shape))
+        # With outputs that start at zero, any two kernels would agree.
+        decoder = Decoder(Architecture(architecture.attention, TRIAL_TOKENS, shape, init="fan_in"))
         decoder.to(device).eval()
         ids = torch.arange(TRIAL_TOKENS, device=device).expand(2, -1)
 

@@ -14,6 +14,7 @@ from attention import origin_of, require
 from attention.kernels.registry import require_kernel
 from attention.plugins.code import FRAMEWORKS
 from attention.plugins.recipe import parameters_of
+from attention.spec import Init
 from datamodules import Corpus, Tokenizer
 from datamodules.batching import Leg, global_seed
 from datamodules.interface import TokenData, as_batch
@@ -71,6 +72,7 @@ class DecoderModule(DecoderSteps):
         teacher: Learn this MODEL's predictions in place of the text's next tokens. A new model takes its
             tokenizer.
         trainable: `attention` freezes everything outside the attention layers.
+        init: The rule for the first weights. By default zero_output.
 
     Attributes:
         context: The length of the sequences that it is run on.
@@ -104,6 +106,7 @@ class DecoderModule(DecoderSteps):
         tokenizer: Tokenizer | str | None = None,
         teacher: Input[str | None] = None,
         trainable: Literal["all", "attention"] = "all",
+        init: Init | None = None,
     ) -> None:
         super().__init__(as_group(Schedule, schedule))
         require_kernel(kernel)
@@ -113,7 +116,7 @@ class DecoderModule(DecoderSteps):
         self.distillation, self.trainable = Distillation(str(teacher)) if teacher else None, trainable
         stored = None if pretrained is None else open_model(pretrained)
         self.architecture = architecture_of(
-            attention, shape, layer_groups, window, stored.architecture if stored else None
+            attention, shape, layer_groups, window, init, stored.architecture if stored else None
         )
         self.document_mask = (not stored or stored.document_mask) if document_mask is None else document_mask
         self._mask_given = document_mask is not None
@@ -390,12 +393,9 @@ class DecoderModule(DecoderSteps):
             return  # `load_from_checkpoint` has taken all of this already.
         stored = checkpoint[KEY]
         remedy = "Build the model with `load_from_checkpoint`."
-        refuse_conflicts(
-            _flat(self.architecture),
-            _flat(Architecture.from_dict(stored["architecture"])),
-            "the checkpoint",
-            remedy,
-        )
+        theirs = Architecture.from_dict(stored["architecture"])
+        self.architecture, self.hparams["init"] = replace(self.architecture, init=theirs.init), theirs.init
+        refuse_conflicts(_flat(self.architecture), _flat(theirs), "the checkpoint", remedy)
         if not self._mask_given:
             self.document_mask = self.hparams["document_mask"] = stored["document_mask"]
         require(

@@ -37,7 +37,7 @@ from lightning_modules.checkpoints.format import (
 from lightning_modules.checkpoints.plugin_copy import allowing_changed_code as allowing_changed_code
 from lightning_modules.checkpoints.plugin_copy import require_plugin
 from lightning_modules.distributed.shards import full_tensor, map_tensors
-from lightning_modules.migrations.models import upgraded_export
+from lightning_modules.migrations.models import digested, upgraded_export
 from lightning_modules.records.caveats import Caveats, unchecked, unfinished, without_class
 from lightning_modules.records.history import History
 
@@ -94,7 +94,7 @@ class StoredModel:
             for name, t in chain(self.weights().items(), self.other_weights().items())
         }
         origin = origin_of(self.architecture.attention.name)
-        return digest([self.architecture.resolved().to_dict(), hashes, code or (origin and origin.digest)])
+        return digest([digested(self.architecture.resolved()), hashes, code or (origin and origin.digest)])
 
     def require_embedded(self, ids: Tensor) -> None:
         """A tokenizer may have more tokens than the embedding has rows, which matters once a text has one."""

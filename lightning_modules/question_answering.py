@@ -87,6 +87,7 @@ class QuestionAnswering(DecoderModule):
         self.likelihood.reset()
         scores = {name: likelihood[name] for name in ("loss", "ppl", "tokens")} | self._headlines(summary)
         self.report({f"val_{name}": value for name, value in scores.items()})
+        self.scores["val_examples"] = summary["examples"]
         self.scores |= {f"val_{name}": summary[name] for name in COUNTS}
 
     def on_test_epoch_start(self) -> None:

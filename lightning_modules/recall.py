@@ -1,34 +1,59 @@
 """Training on a recall task, which is judged by accuracy."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
+from torch import nn
 from torch.nn import functional
 from torchmetrics import MeanMetric
 
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.reporting.metrics import TextLikelihood
 
+ACCURACY = "val_accuracy"
+
+
+def accuracy_at(pairs: int) -> str:
+    """The summary's key, in a run on several numbers of pairs."""
+    return f"{ACCURACY}/pairs_{pairs}"
+
 
 class Recall(DecoderModule):
-    """A decoder that is validated by how often its likeliest token is the target."""
+    """A decoder that is validated by how often its likeliest token is the target.
+
+    On several numbers of pairs, each is scored, and the accuracy is the mean of those scores.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.likelihood, self.accuracy = TextLikelihood(), MeanMetric("disable").set_dtype(torch.float64)
+        self.likelihood, self.accuracies = TextLikelihood(), nn.ModuleList()
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._sizes: Sequence[int] = getattr(self._data, "sizes", [0])
+        self.accuracies = nn.ModuleList(MeanMetric("disable").set_dtype(torch.float64) for _ in self._sizes)
 
     def validation_step(self, batch: Any, batch_idx: int = 0) -> None:
         scored = batch["targets"] >= 0
         logits, targets = self(batch["inputs"])[scored].double(), batch["targets"][scored]
         nats = functional.cross_entropy(logits, targets, reduction="sum")
         self.likelihood.update(nats, scored.sum(), torch.tensor(0))
-        self.accuracy.update((logits.argmax(dim=-1) == targets).double())
+        right = (logits.argmax(dim=-1) == targets).double()
+        in_row = scored.sum(dim=1, keepdim=True).expand_as(scored)[scored]
+        for pairs, accuracy in zip(self._sizes, self._metrics, strict=True):
+            accuracy.update(right[in_row == pairs] if len(self._sizes) > 1 else right)
 
     def on_validation_epoch_end(self) -> None:
-        likelihood = self.likelihood.compute()
-        scores = {name: likelihood[name] for name in ("loss", "ppl", "tokens")}
+        likelihood, each = self.likelihood.compute(), [accuracy.compute() for accuracy in self._metrics]
+        scores = {f"val_{name}": likelihood[name] for name in ("loss", "ppl", "tokens")}
+        scores[ACCURACY] = torch.stack(each).mean()
         self.report(
-            {f"val_{name}": value for name, value in (scores | {"accuracy": self.accuracy.compute()}).items()}
+            scores | dict(zip(map(accuracy_at, self._sizes), each, strict=True)) if each[1:] else scores
         )
-        self.likelihood.reset()
-        self.accuracy.reset()
+        for metric in (self.likelihood, *self._metrics):
+            metric.reset()
+
+    @property
+    def _metrics(self) -> list[MeanMetric]:
+        return cast(list[MeanMetric], self.accuracies)

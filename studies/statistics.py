@@ -1,4 +1,4 @@
-"""Confidence intervals, paired tests, power laws and Pareto frontiers."""
+"""Confidence intervals, a test's power, power laws and Pareto frontiers."""
 
 import math
 from bisect import bisect_left
@@ -11,14 +11,15 @@ from scipy import stats
 Interval = tuple[float, float]
 ALPHA, POWER = 0.05, 0.8
 MOST_SEEDS = 1000
+UNLIMITED, POSITIVE, SHARE, SHARE_DIFFERENCE = (-math.inf, math.inf), (0, math.inf), (0, 1), (-1, 1)
 
 
-def mean_interval(values: Sequence[float] | np.ndarray, limit: float = math.inf) -> Interval | None:
-    """Student's 95% interval of the mean, no further from zero than `limit`. One value has none."""
+def mean_interval(values: Sequence[float] | np.ndarray, limits: Interval = UNLIMITED) -> Interval | None:
+    """Student's 95% interval of the mean, within the quantity's limits. One value has none."""
     if len(values) < 2:
         return None
     mean, half_width = np.mean(values), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return float(max(mean - half_width, -limit)), float(min(mean + half_width, limit))
+    return float(max(mean - half_width, limits[0])), float(min(mean + half_width, limits[1]))
 
 
 def are_shares(scores: Iterable[float], higher_is_better: bool | None) -> bool:
@@ -42,38 +43,21 @@ def paired_share_interval(gaps: Sequence[float] | np.ndarray) -> Interval:
     return float(max(net / count - half_width, -1)), float(min(net / count + half_width, 1))
 
 
-def p_value(differences: Sequence[float], discrete: bool = False) -> float | None:
-    """Student's two-sided test that their mean is zero. One value has none.
-
-    `discrete` is for scores that count examples. A few seeds can then agree exactly by chance, so without
-    any spread the sign test takes over.
-    """
-    if len(differences) < 2:
-        return None
-    mean, error = abs(float(np.mean(differences))), float(stats.sem(differences))
-    if error <= 1e-12 * mean:
-        return 1.0 if mean == 0 else 2.0 ** (1 - len(differences)) if discrete else 0.0
-    return float(2 * stats.t.sf(mean / error, len(differences) - 1))
+def detectable(error: float, freedom: float, level: float) -> float:
+    """About the least true difference that a test with this standard error finds four times in five."""
+    return float(stats.t.ppf([1 - level / 2, POWER], freedom).sum() * error)
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's (1979) adjusted values. Any true null falls below a level with at most that chance."""
-    adjusted, floor = [1.0] * len(p_values), 0.0
-    for rank, index in enumerate(np.argsort(p_values, kind="stable")):
-        adjusted[index] = floor = min(max(floor, (len(p_values) - rank) * p_values[index]), 1.0)
-    return adjusted
-
-
-def detectable(deviation: float, seeds: int, comparisons: int) -> float:
-    """About the least true difference that these seeds find four times in five, at Holm's first step."""
-    quantiles = stats.t.ppf([1 - ALPHA / comparisons / 2, POWER], seeds - 1)
-    return float(quantiles.sum() * deviation / math.sqrt(seeds))
-
-
-def seeds_needed(difference: float, deviation: float, comparisons: int) -> int | None:
+def seeds_needed(difference: float, deviation: float, freedom_per_seed: float, level: float) -> int | None:
     """The fewest seeds at which this difference is detectable. None if that is more than `MOST_SEEDS`."""
+
+    def suffice(seeds: int) -> bool:
+        return detectable(deviation / math.sqrt(seeds), freedom_per_seed * (seeds - 1), level) <= abs(
+            difference
+        )
+
     counts = range(2, MOST_SEEDS + 1)
-    place = bisect_left(counts, True, key=lambda n: detectable(deviation, n, comparisons) <= abs(difference))
+    place = bisect_left(counts, True, key=suffice)
     return counts[place] if difference and place < len(counts) else None
 
 

@@ -88,6 +88,7 @@ def tiny(tmp_path_factory):
         "--model.shape.layers=2",
         "--model.shape.width=32",
         "--model.shape.ffn_width=48",
+        "--model.init=fan_in",  # After so few steps, an output that began at zero would hide faults.
         "--model.schedule.warmup_steps=2",
         "--trainer.accelerator=cpu",
         "--trainer.max_steps=6",

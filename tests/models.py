@@ -17,6 +17,7 @@ _OPTIONS = [
     {"name": "gqa", "qk_norm": True, "qkv_bias": True},
     {"name": "gqa", "softcap": 2.0, "sinks": True, "rope_fraction": 0.5},
     {"name": "mla", "q_rank": 10, "kv_rank": 7, "rope_dim": 6},
+    {"name": "kda", "heads": 2, "key_dim": 6, "value_dim": 16},
     {"name": "lrkv", "qk_norm": True, "rank": 3},
     {"name": "lrkv", "rope": "factored", "rank": 4},
     {"name": "lrkv", "rope": "factored", "rank": 0},
@@ -32,7 +33,7 @@ every_variant = pytest.mark.parametrize("variant", VARIANTS.values(), ids=list(V
 
 
 # These run no code of their own that another entry does not run too.
-_SPECIAL_CASES = ("mha", "mqa", "gqa", "mla", "lrkv", "lrkv-rope=factored-rank=0")
+_SPECIAL_CASES = ("mha", "mqa", "gqa", "mla", "lrkv", "lrkv-rope=factored-rank=0", "kda")
 MECHANISMS = {name: variant for name, variant in VARIANTS.items() if name not in _SPECIAL_CASES}
 """One variant for each way of computing or caching, for tests of the framework around an attention."""
 
@@ -60,10 +61,13 @@ def windowed(variant):
     return [variant, "gqa"] if task_of(variant) == "recurrence" else variant
 
 
-def tiny_architecture(variant="mha", *, layer_groups=None, window=None, **shape) -> Architecture:
+def tiny_architecture(
+    variant="mha", *, layer_groups=None, window=None, init="fan_in", **shape
+) -> Architecture:
+    """Its outputs do not start at zero, which would hide any fault of the attention."""
     sizes = {"layers": 2, "width": 32, "heads": 4, "ffn_width": 48} | shape
     return Architecture(
-        Recipe.parse(variant), VOCABULARY, Shape(**sizes), layer_groups or LayerGroups(), window
+        Recipe.parse(variant), VOCABULARY, Shape(**sizes), layer_groups or LayerGroups(), window, init
     )
 
 

@@ -17,6 +17,7 @@ from datamodules import Tokenizer
 from lightning_modules import load_model
 from lightning_modules.optim.optimizer import DEFAULT_LR
 from studies.sweep.file import read_sweep
+from studies.sweep.plan import Plan
 from studies.sweep.planning import make_plan
 from tests.fixtures.store import LATER_RUNS, PROMPT, RUNS, text
 from tests.runs import LIGHTNING, metrics, stories, summary
@@ -117,10 +118,38 @@ def test_a_sweep_is_reported_and_reused_with_no_run_trained_again(lightning, unr
 def test_a_new_sweep_takes_a_stored_ones_runs_and_leaves_it_as_it_is(lightning, unrendered, expected):
     before = written("sweep", "*")
     for _ in range(2):
-        said = lightning("sweep", "--config=sweep.yaml", "--reuse=sweep", "--run_dir=new").err
+        said = lightning(
+            "sweep", "--config=sweep.yaml", "--reuse=sweep", "--model.init=fan_in", "--run_dir=new"
+        ).err
         assert "of which 0 are still" in said
     assert [point["val_loss_mean"] for point in summary("new")["points"]] == expected["sweeps"]["sweep"]
     assert written("sweep", "*") == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_seeds_that_are_added_to_a_stored_sweep_take_its_first_weights(lightning, unrendered, expected):
+    command = ["sweep", "--config=sweep.yaml", "--run_dir=sweep"]
+    assert "begun with --model.init=fan_in" in lightning(*command, "--seeds", "7").err
+    added = list(Path("sweep/runs").glob("*-seed7-*"))
+    assert {summary(run)["record"]["settings"]["model.init"] for run in added} == {"fan_in"}
+    assert all(point["n"] > 1 for point in summary("sweep")["points"])
+
+    lightning(*command, "--seeds", "7", "--model.init=zero_output")
+    assert all(point["n"] == 1 for point in summary("sweep")["points"])
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_sweep_gets_the_sizes_that_it_did_not_store(expected):
+    stored, planned = Plan.load(Path("sweep")), make_plan(read_sweep("sweep.yaml", []), Path("sweep"))
+    for old, new in zip(stored.points, planned.points, strict=True):
+        assert old.sizes.items() >= new.sizes.items()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_config_repeats_its_run(lightning, expected):
+    lightning("fit", "--config=builtin/config.yaml", "--run_dir=again")
+    assert summary("again")["val_loss"] == pytest.approx(expected["runs"]["builtin"]["val_loss"], abs=1e-4)
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -156,7 +185,7 @@ def test_runs_whose_first_weights_were_overwritten_are_not_reused(expected, monk
 def test_a_token_cache_is_read_and_nothing_is_encoded_again(lightning, expected, monkeypatch):
     monkeypatch.delattr(Tokenizer, "train")
     before = written("cache", "*.ids")
-    lightning(*shlex.split(expected["runs"]["builtin"]["command"]), "--run_dir=again")
+    lightning(*shlex.split(expected["runs"]["builtin"]["command"]), "--model.init=fan_in", "--run_dir=again")
     assert written("cache", "*.ids") == before != {}
     assert summary("again")["val_loss"] == pytest.approx(expected["runs"]["builtin"]["val_loss"], abs=1e-4)
 

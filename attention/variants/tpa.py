@@ -1,4 +1,6 @@
-"""Tensor product attention (Zhang et al., arXiv 2501.06425). For a token's keys and for its values:
+"""Tensor product attention (Zhang et al., arXiv 2501.06425), in its variant TPA-KVonly.
+
+The queries stay whole. For a token's keys and for its values:
 
 K = (1/R) A(x) B(x), with A of H x R and B of R x head_dim, both linear in x
 

@@ -48,7 +48,7 @@ class Scale:
         return cls(Shape(**config["model"]["shape"]), data["vocab_size"], data["context"], rows, accumulation)
 
     def architecture(self, attention: str) -> Architecture:
-        return Architecture(Recipe.parse(attention), self.vocabulary, self.shape)
+        return Architecture(Recipe.parse(attention), self.vocabulary, self.shape, init="fan_in")
 
     def __str__(self) -> str:
         return f"{self.shape.layers} layers of width {self.shape.width}, context {self.context}"

@@ -2,11 +2,9 @@
 base: scale/tiny
 set: {sample_tokens: 0}
 seeds: [0, 1, 2]
+looks: [5, 8]
 match: {params: non_embedding, vary: ffn_width}
 tune: {factors: [1, 2, 4]}
 evaluate: {tasks: [position]}
-recall:
-  set: {data.pairs: [4, 8], model.shape.heads: 4}
-  seeds: [0, 1]
-  tune: {factors: [1, 2], extend: 0}
+recall: {tune: false}
 bench: {contexts: [128, 512, 2048], repeats: 3}

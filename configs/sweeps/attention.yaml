@@ -4,7 +4,7 @@ set: {sample_tokens: 0}
 seeds: [0, 1, 2]
 baseline: mha
 match: {params: non_embedding, vary: ffn_width}
-tune: {factors: [0.5, 1, 2]}
+tune: {factors: [1, 2, 4]}
 evaluate: {tasks: [position]}
 diversity: true
 arms:

@@ -1,13 +1,11 @@
-# Recall against the number of pairs, for softmax attention and for two sizes of fixed state. It suits a CPU.
-base: recall/mqar
-set:
-  data.pairs: [4, 8, 16]
-  trainer: {max_steps: 1000, val_check_interval: null}
-seeds: [0, 1]
+# Recall against the number of pairs, for three caches and three fixed states. It suits a CPU.
+base: recall/mixed
+seeds: [0, 1, 2]
 baseline: mha
-tune: {factors: [1, 2], extend: 0}
 arms:
-  # Biases and more heads shorten MHA's time on the plateau.
-  mha: {label: MHA, model.attention: {name: mha, qkv_bias: true}, model.shape.heads: 4}
-  gated_deltanet: {label: Gated DeltaNet, model.attention: gated_deltanet, model.shape.head_dim: 16}
+  mha: {label: MHA, model.attention: mha}
+  gqa: {label: GQA, model.attention: gqa}
+  mla: {label: MLA, model.attention: mla}
+  linear: {label: Linear attention, model.attention: linear}
+  gated_deltanet: {label: Gated DeltaNet, model.attention: gated_deltanet}
   small_state: {label: "Gated DeltaNet, one head of 8", model.attention: gated_deltanet, model.shape: {heads: 1, head_dim: 8}}

@@ -9,6 +9,8 @@ With keys a, b, values 1, 2 and the filler _, a sequence and its targets are:
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ import tokenizers
 import torch
 from lightning.pytorch import LightningDataModule
 
-from datamodules.batching import BatchLayout, EvaluationLoader, TrainingLoader, global_seed
+from datamodules.batching import BatchLayout, EvaluationLoader, TrainingLoader, global_seed, sample_index
 from datamodules.cache import digest
 from datamodules.corpus.packing import IGNORE, Batch
 from datamodules.errors import DataError
@@ -26,6 +28,7 @@ from datamodules.tokenizer.tokenizer import Tokenizer
 
 FILLER = 0
 LARGEST_VOCABULARY = LARGEST_CONTEXT = 2**17
+MOST_SIZES = 16
 # Sequences are numbered, and each split has a range of its own. No run gets through the training range.
 SPLIT_SIZE = 2**40
 TRAINING, VALIDATION, TUNING = range(3)
@@ -35,47 +38,59 @@ class MQAR(LightningDataModule):
     """Key-value pairs, and then each key again, at which the model must give its value.
 
     Args:
-        pairs: Key-value pairs in a sequence.
+        pairs: Key-value pairs in a sequence. With a list, the steps take turns among these numbers, and each
+            is scored. A step with half as many pairs has twice as many sequences, of half the length.
         vocab_size: Keys and the filler come from the lower half, and values from the upper half.
         context: Tokens in a sequence. By default four for each pair.
         batch_size: Sequences in an optimizer step, over all devices and accumulated batches.
-        validation_size: Sequences to validate on. They are the same for every seed.
+        validation_size: Sequences to validate on, for each number of pairs. They are the same for every seed.
         seed: Picks the training sequences. By default, the seed of `seed_everything`.
         tuning_split: Validate on other sequences, as a sweep does to choose a learning rate.
+        curriculum_steps: With a list of pairs, training begins on the fewest, and lets in the next number
+            after each so many steps. With 0, all are there from the start.
     """
 
     def __init__(
         self,
-        pairs: int = 8,
+        pairs: int | list[int] = 8,
         vocab_size: int = 64,
         context: int | None = None,
         batch_size: int = 64,
         validation_size: int = 1024,
         seed: int | None = None,
         tuning_split: bool = False,
+        curriculum_steps: int = 75,
     ) -> None:
         super().__init__()
-        self.pairs, self.vocab_size, self.context = (
-            pairs,
-            vocab_size,
-            4 * pairs if context is None else context,
-        )
+        self.sizes = (pairs,) if isinstance(pairs, int) else tuple(sorted(pairs))
+        if not 0 < len(set(self.sizes)) == len(self.sizes) <= MOST_SIZES:
+            raise DataError(f"`data.pairs` is a number, or a list of up to {MOST_SIZES} different ones.")
+        self.pairs = list(self.sizes) if len(self.sizes) > 1 else self.sizes[0]
+        self.vocab_size, self.context = vocab_size, 4 * self.sizes[-1] if context is None else context
         self.batch_size, self.validation_size, self.seed = batch_size, validation_size, seed
-        self.tuning_split = tuning_split
+        self.tuning_split, self.curriculum_steps = tuning_split, curriculum_steps
         self._check_settings()
 
     def _check_settings(self) -> None:
-        for name in ("pairs", "batch_size", "validation_size"):
-            if (value := getattr(self, name)) < 1:
+        counts = {
+            "pairs": self.sizes[0],
+            "batch_size": self.batch_size,
+            "validation_size": self.validation_size,
+        }
+        for name, value in counts.items():
+            if value < 1:
                 raise DataError(f"`data.{name}` must be at least 1, not {value}.")
-        if self.vocab_size % 2 or not 2 * self.pairs + 2 <= self.vocab_size <= LARGEST_VOCABULARY:
+        if self.curriculum_steps < 0:
+            raise DataError(f"`data.curriculum_steps` must be 0 or more, not {self.curriculum_steps}.")
+        most = self.sizes[-1]
+        if self.vocab_size % 2 or not 2 * most + 2 <= self.vocab_size <= LARGEST_VOCABULARY:
             raise DataError(
-                f"{self.pairs} pairs with different keys need an even `data.vocab_size` from "
-                f"{2 * self.pairs + 2} to {LARGEST_VOCABULARY:,}, not {self.vocab_size}."
+                f"{most} pairs with different keys need an even `data.vocab_size` from "
+                f"{2 * most + 2} to {LARGEST_VOCABULARY:,}, not {self.vocab_size}."
             )
-        if not 3 * self.pairs <= self.context <= LARGEST_CONTEXT:
+        if not 3 * most <= self.context <= LARGEST_CONTEXT:
             raise DataError(
-                f"{self.pairs} pairs and their queries need a `data.context` from {3 * self.pairs} to "
+                f"{most} pairs and their queries need a `data.context` from {3 * most} to "
                 f"{LARGEST_CONTEXT:,}, not {self.context}."
             )
 
@@ -111,58 +126,84 @@ class MQAR(LightningDataModule):
             "pairs": self.pairs,
             "context": self.context,
             "chance": 2 / self.vocab_size,
-            "plateau": 1 / self.pairs,
+            "plateau": fmean(1 / pairs for pairs in self.sizes),
             "validation_digest": self.fingerprint(),
         }
 
-    def train_dataloader(self) -> TrainingLoader[int, Batch]:
+    def train_dataloader(self) -> TrainingLoader["Group", Batch]:
         seed = global_seed() if self.seed is None else self.seed
-        layout = BatchLayout.of(self.trainer, self.batch_size)
-        return TrainingLoader(self._sequences(TRAINING, SPLIT_SIZE), layout, seed, self.trainer)
+        layout, room = BatchLayout.of(self.trainer, self.batch_size), self.sizes[-1] // self.sizes[0]
+        sequences = self._sequences(TRAINING, SPLIT_SIZE // (room * len(self.sizes)), room)
 
-    def val_dataloader(self) -> EvaluationLoader[int, Batch]:
+        def draw(place: int, seed: int) -> int:
+            step = place // self.batch_size
+            allowed = step // self.curriculum_steps + 1 if self.curriculum_steps else len(self.sizes)
+            turn = step % min(allowed, len(self.sizes))
+            return turn * sequences.size + sample_index(place, sequences.size, seed)
+
+        return TrainingLoader(sequences, layout, seed, self.trainer, draw=draw)
+
+    def val_dataloader(self) -> EvaluationLoader["Group", Batch]:
         sequences = self._sequences(TUNING if self.tuning_split else VALIDATION, self.validation_size)
         return EvaluationLoader(sequences, BatchLayout.of(self.trainer, self.batch_size))
 
-    def _sequences(self, split: int, size: int) -> "Sequences":
-        return Sequences(self.pairs, self.vocab_size, self.context, split * SPLIT_SIZE, size)
+    def _sequences(self, split: int, size: int, room: int = 1) -> "Sequences":
+        return Sequences(self.sizes, self.vocab_size, self.context, split * SPLIT_SIZE, size, room)
+
+
+Group = list[tuple[int, int]]
+"""Sequences that take one place in a batch, each as its pairs and its number."""
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """The sequences with the numbers from `first` on. Each is a function of its number alone."""
+    """The sequences with the numbers from `first` on. Each is a function of its number and its pairs alone.
 
-    pairs: int
+    Attributes:
+        context: The length of those with the most pairs.
+        size: The groups for each number of pairs. Those with the fewest pairs come first.
+        room: The most sequences in a group.
+    """
+
+    sizes: tuple[int, ...]
     vocab_size: int
     context: int
     first: int
     size: int
+    room: int = 1
 
     def __len__(self) -> int:
-        return self.size
+        return self.size * len(self.sizes)
 
-    def __getitem__(self, index: int) -> int:
-        return self.first + index
+    def __getitem__(self, index: int) -> Group:
+        pairs, first = self.sizes[index // self.size], self.first + index * self.room
+        return [(pairs, first + n) for n in range(min(self.sizes[-1] // pairs, self.room))]
 
-    def collate(self, numbers: Sequence[int]) -> Batch:
-        """No numbers give one row of filler, which scores nothing."""
-        half, opening, count = self.vocab_size // 2, 2 * self.pairs, len(numbers)
-        keys = 1 + self._draw(numbers, 0, half - 1)
-        values = half + self._draw(numbers, 1, half)
-        places = opening + self._draw(numbers, 2, self.context - opening)
-
-        shape, rows = (max(count, 1), self.context), np.arange(count)[:, None]
+    def collate(self, groups: Sequence[Group]) -> Batch:
+        """Shorter sequences end in filler. No groups give one row of filler, which scores nothing."""
+        counts, numbers = np.array(list(chain(*groups)), np.int64).reshape(-1, 2).T
+        half = self.vocab_size // 2
+        shape = max(len(numbers), 1), self._length(max(counts, default=self.sizes[0]))
         inputs, targets = np.full(shape, FILLER, np.int64), np.full(shape, IGNORE, np.int64)
-        inputs[:count, 0:opening:2], inputs[:count, 1:opening:2] = keys, values
-        inputs[rows, places], targets[rows, places] = keys, values
+        for pairs in np.unique(counts):
+            rows, opening = np.flatnonzero(counts == pairs), 2 * pairs
+            keys = 1 + _draw(numbers[rows], 0, half - 1, pairs)
+            values = half + _draw(numbers[rows], 1, half, pairs)
+            places = opening + _draw(numbers[rows], 2, self._length(pairs) - opening, pairs)
+            inputs[rows, 0:opening:2], inputs[rows, 1:opening:2] = keys, values
+            inputs[rows[:, None], places], targets[rows[:, None], places] = keys, values
         return Batch(
             inputs=torch.from_numpy(inputs),
             targets=torch.from_numpy(targets),
-            positions=torch.arange(self.context).repeat(shape[0], 1),
+            positions=torch.arange(shape[1]).repeat(shape[0], 1),
             bytes=torch.zeros(shape[0], dtype=torch.long),
         )
 
-    def _draw(self, numbers: Sequence[int], purpose: int, choices: int) -> Integers:
-        """For each sequence, `pairs` different integers below `choices`, in random order."""
-        seeds = mix(np.array(numbers, np.uint64)[:, None] * np.uint64(4) + np.uint64(purpose))
-        return mix(seeds + np.arange(choices, dtype=np.uint64)).argsort(axis=1)[:, : self.pairs]
+    def _length(self, pairs: int) -> int:
+        return int(self.context * pairs // self.sizes[-1])
+
+
+def _draw(numbers: Integers, purpose: int, choices: int, count: int) -> Integers:
+    """For each sequence, so many different integers below `choices`, in random order."""
+    seeds = mix(numbers.astype(np.uint64)[:, None] * np.uint64(4) + np.uint64(purpose))
+    return mix(seeds + np.arange(choices, dtype=np.uint64)).argsort(axis=1)[:, :count]

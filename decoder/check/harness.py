@@ -88,7 +88,7 @@ class Harness:
         Args:
             mirrored: Negate the random draws, which opens a gate that a ReLU or a clamp had closed.
         """
-        architecture = replace(self.architecture, **changes)
+        architecture = replace(self.architecture, init="fan_in", **changes)  # An output of zero hides all.
         # Ids are drawn below VOCABULARY.
         decoder = Decoder(replace(architecture, vocab_size=max(architecture.vocab_size, VOCABULARY)), seed)
         decoder.to(self.dtype).eval().backend = BACKENDS["eager"]

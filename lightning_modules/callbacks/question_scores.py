@@ -58,6 +58,6 @@ class QuestionScores(Callback):
                 summary = ScoredAnswers.of_all_ranks(
                     prompts, found, questions.rule, module.trained_on
                 ).summary()
-                keys = (*HEADLINES, *COUNTS)
+                keys = (*HEADLINES, *COUNTS, "examples")
                 module.scores |= {f"{name}/{key}": summary[key] for key in keys}
                 module.scores[f"{name}/shortened"] = sum(prompt.shortened for prompt in prompts)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from attention import Attention, Recipe, require
 from attention.plugins.loading import name_for
 from attention.plugins.recipe import entries_of
+from attention.spec import Init
 from decoder import Architecture, LayerGroups, Shape
 from lightning_modules.models import StoredModel
 from lightning_modules.optim.optimizer import OptimizerSettings
@@ -36,6 +37,7 @@ def architecture_of(
     shape: Shape | Mapping[str, Any],
     layer_groups: LayerGroups | Mapping[str, Any],
     window: int | list[int | None] | None,
+    init: Init | None,
     stored: Architecture | None = None,
 ) -> Architecture:
     """What was given, and for the rest a stored model's values or the defaults."""
@@ -52,6 +54,7 @@ def architecture_of(
         _changed(base.shape, shape),
         _changed(base.layer_groups, layer_groups),
         base.window if window is None else window,
+        init or base.init,
     )
 
 

@@ -14,7 +14,7 @@ from decoder.description import weight_shapes
 from lightning_modules.settings.plain import flatten
 
 # These change what a network computes, and leave the meaning of its weights as it is.
-WEIGHTLESS = ("model.window", "model.shape.rope_", "model.shape.norm_eps")
+WEIGHTLESS = ("model.window", "model.shape.rope_", "model.shape.norm_eps", "model.init")
 
 
 class Conflict(ConfigError):
@@ -82,7 +82,7 @@ def resolved_network(model: Mapping[str, Any]) -> dict[str, Any]:
     shape, attention = Shape(**model["shape"]), model["attention"]
 
     def resolved(entry: Mapping[str, Any]) -> dict[str, Any]:
-        if not _is_built_in(entry):
+        if not is_built_in(entry):
             return dict(entry)
         return Architecture(Recipe.parse(entry), 1, shape).resolved().attention.to_dict()
 
@@ -92,7 +92,7 @@ def resolved_network(model: Mapping[str, Any]) -> dict[str, Any]:
     return flatten({"attention": resolved(attention), "shape": sizes}, "model.")
 
 
-def _is_built_in(attention: Mapping[str, Any]) -> bool:
+def is_built_in(attention: Mapping[str, Any]) -> bool:
     """A stored config may name a plugin that is not loaded, or that has a built-in attention's name."""
     if not is_known(name := attention["name"]) or origin_of(name) is not None:
         return False

@@ -13,6 +13,7 @@ from torch import Tensor
 from attention import Recipe, require
 from attention.plugins.loading import name_for
 from attention.plugins.recipe import entries_of
+from attention.spec import Init
 from datamodules import Corpus
 from datamodules.cache import digest
 from datamodules.interface import TokenData
@@ -25,6 +26,9 @@ from lightning_modules.checkpoints.settings import require_same_weights
 from lightning_modules.conversion.stages import Stages
 from lightning_modules.language_model import LanguageModel
 from lightning_modules.models import StoredModel, open_model
+
+# Matching moves a parameter by a share of its size, so none may start at zero.
+INIT: Init = "fan_in"
 
 
 class Conversion(LanguageModel):
@@ -149,9 +153,8 @@ class Conversion(LanguageModel):
 def _network(source: StoredModel, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `LanguageModel` that follow from the source."""
     theirs = source.architecture
-    wanted = architecture_of(
-        None, given.get("shape", {}), given.get("layer_groups", {}), given.get("window"), theirs
-    )
+    groups, init = given.get("layer_groups", {}), given.get("init") or INIT
+    wanted = architecture_of(None, given.get("shape", {}), groups, given.get("window"), init, theirs)
     require_same_weights(wanted, theirs, name)
     require(len(theirs.groups) == theirs.shape.layers, f"{name} has layer groups, which cannot be converted.")
     attention = given.get("attention") or KEEP

@@ -2,22 +2,26 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 from lightning.pytorch import seed_everything
 from lightning.pytorch.cli import instantiate_class
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from attention import ConfigError, require
+from attention import ConfigError, LayerSpec, require
 from datamodules.interface import TokenData
 from lightning_modules.checkpoints.arguments import GROUPS, as_group
 from lightning_modules.checkpoints.plugin_copy import allowing_changed_code
 from lightning_modules.checkpoints.settings import Conflict
 from lightning_modules.decoder_module import DecoderModule
+from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.optim.optimizer import apply_settings
 from lightning_modules.question_answering import QuestionAnswering
-from lightning_modules.settings.assignments import assignments_of, read_assignments
+from lightning_modules.records.record import INIT
+from lightning_modules.settings.assignments import Assignment, assignments_of, last_values, read_assignments
 from lightning_modules.settings.config import Config
 from lightning_modules.settings.config_files import dump_yaml
 from lightning_modules.settings.plain import nest
@@ -54,7 +58,10 @@ class Experiment:
         self.command, self.checked = command, dict[str, str]()
         allowed = [typed(one, [bool]) for one in given if one.key == "allow_changed_code"]
         with allowing_changed_code(any(allowed[-1:])):
-            self.config = resolve_settings([one for one in given if one.key != "print_config"], command)
+            settings = [one for one in given if one.key != "print_config"]
+            self.config = resolve_settings(
+                [*(_as_begun(given) if command == "fit" else ()), *settings], command
+            )
             self.run, self.settings = self.config.run, self.config.nested()
             for one in given:
                 if one.key == "print_config":
@@ -84,7 +91,9 @@ class Experiment:
             for name, kind in GROUPS.items()
             if name in built["model"]
         }
+        init = built["model"].pop("init")
         self.model = config.model_class(**built["model"] | groups)
+        self.model.architecture = replace(self.model.architecture, init=init or self.model.architecture.init)
         self.model.config = config.nested()
         self.model.bind(cast(TokenData, self.datamodule))
         if self.model.distillation and self.command == "fit":
@@ -92,6 +101,15 @@ class Experiment:
         if config["optimizer"] or config["lr_scheduler"]:
             own = partial(_optimizers, self.model, self.model.configure_optimizers, config)
             self.model.configure_optimizers = own  # type: ignore[method-assign]
+
+
+def _as_begun(given: Sequence[Assignment]) -> list[Assignment]:
+    """A run goes on under the rule for first weights that it began with, if that is not the default."""
+    named = last_values(given).get("run_dir")
+    folder = RunFolder(Path(str(named)).expanduser())
+    earlier = folder.read_config() if named and folder.holds_training() else None
+    rule = (earlier or {}).get("model", {}).get("init", LayerSpec.init)
+    return [] if rule == LayerSpec.init else [Assignment(INIT, rule, str(folder.config), stored=True)]
 
 
 def _print_config(config: Config, options: str) -> None:

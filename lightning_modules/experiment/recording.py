@@ -16,6 +16,7 @@ from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.records.record import (
     BASE_WEIGHTS,
     HELD_OUT,
+    INIT,
     PLUGIN,
     PRECISION,
     TEACHER,
@@ -34,7 +35,7 @@ def record_without_inputs(experiment: Experiment) -> Record:
     """What is known before any text is read."""
     config = experiment.config
     settings = config.with_role(Role.EXPERIMENT) | resolved_network(experiment.settings["model"])
-    settings[PRECISION] = experiment.precision
+    settings |= {PRECISION: experiment.precision, INIT: experiment.model.architecture.init}
     for key in ("trainer.callbacks", "trainer.plugins"):
         settings[key] = [one for one in as_list(settings[key]) if not _only_watches(_class_of(one))]
     if settings["trainer.callbacks"]:  # They may act at each validation.

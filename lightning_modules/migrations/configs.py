@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from attention.plugins.hybrid import is_hybrid
+from attention.plugins.recipe import LAYERS
 from datamodules.io.secrets import conceal
 from datamodules.qa import named_sets
 from lightning_modules.checkpoints.settings import resolved_network
@@ -30,6 +32,13 @@ MOVED_CLASSES = {
 }
 # What a rate or a vocabulary of None meant.
 RATES, VOCABULARY = {"muon": 0.015, "adamw": 0.004}, 2048
+FIRST_WEIGHTS = "fan_in"
+# The recurrent layers' arguments that format 1 did not have, with the values that stand for its sizes.
+LATER_ARGUMENTS = dict.fromkeys(("heads", "key_dim", "value_dim")) | {
+    "expand_k": 1.0,
+    "expand_v": 1.0,
+    "output_gate": True,
+}
 SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 # The roles of format 1's settings. All others define the experiment.
@@ -68,7 +77,15 @@ def upgraded_config(config: Mapping[str, Any]) -> dict[str, Any]:
         and "class_path" not in data
     ):
         data.setdefault("scored_bytes", None)  # Its `validation_bytes` then still says what is held out.
+    if isinstance(model := found.get("model"), dict):
+        model.setdefault("init", FIRST_WEIGHTS)
     return found
+
+
+def as_first_stored(attention: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the later arguments that change nothing, so that a digest of it stays the same."""
+    found = {key: value for key, value in attention.items() if (key, value) not in LATER_ARGUMENTS.items()}
+    return found | ({LAYERS: list(map(as_first_stored, found[LAYERS]))} if is_hybrid(found["name"]) else {})
 
 
 def completed(config: Mapping[str, Any]) -> dict[str, Any]:

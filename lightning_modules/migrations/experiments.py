@@ -14,17 +14,19 @@ import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
 from attention import origin_of
+from attention.plugins.hybrid import is_hybrid
 from datamodules import Corpus
 from datamodules.cache import digest
 from datamodules.progress import say
 from decoder import Shape
 from decoder.construction import depends_on_constructor
 from lightning_modules.decoder_module import DecoderModule
-from lightning_modules.migrations.configs import NAMED, completed, named_inputs
-from lightning_modules.migrations.models import WRITTEN_BY
+from lightning_modules.migrations.configs import NAMED, as_first_stored, completed, named_inputs
+from lightning_modules.migrations.models import WRITTEN_BY, digested
 from lightning_modules.migrations.plugins import earlier_digests
 from lightning_modules.models import StoredModel
 from lightning_modules.records.record import CALLBACKS, HELD_OUT, PLUGIN, PRECISION, TOKENS, Record, recorded
+from lightning_modules.settings.attention_choice import NAME, PATTERN
 from lightning_modules.settings.plain import as_list, flatten
 
 # A sweep named its runs by a digest of their inputs and of all settings but these.
@@ -134,6 +136,8 @@ def _identities(config: dict[str, Any], model: DecoderModule, wanted: Record) ->
     """The digests that 0.2 and 0.1 would have given these settings with today's inputs."""
     grouped, shape = config["model"]["layer_groups"]["size"] > 1, Shape(**config["model"]["shape"])
     whole = {key: value for key, value in completed(config).items() if key not in UNNAMED}
+    if layers := whole.get(PATTERN):
+        whole[PATTERN] = list(map(as_first_stored, layers)) if is_hybrid(whole[NAME]) else layers
     whole |= {} if grouped else {"model.layer_groups.size": 0, "model.layer_groups.share": None}
     changed = {
         key: value
@@ -154,7 +158,7 @@ def _identities(config: dict[str, Any], model: DecoderModule, wanted: Record) ->
 def _summed_digest(model: StoredModel, code: str | None) -> str:
     """Version 0.1 knew a pretrained model by its tensors' sums."""
     sums = {name: int(t.float().flatten().view(torch.int32).sum()) for name, t in model.weights().items()}
-    settings = model.architecture.to_dict()
+    settings = digested(model.architecture)
     for group, later in LATER.items():
         settings[group] = {
             key: value for key, value in settings[group].items() if (key, value) not in later.items()

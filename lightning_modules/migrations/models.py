@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from datamodules.io.secrets import conceal
+from decoder import Architecture
 from lightning_modules.migrations import FORMAT, is_current
-from lightning_modules.migrations.configs import record_of, upgraded_config
+from lightning_modules.migrations.configs import as_first_stored, record_of, upgraded_config
 from lightning_modules.migrations.plugins import upgraded_origin
 from lightning_modules.records import caveats
 from lightning_modules.records.history import HeldOut, History, Progress
@@ -51,6 +52,12 @@ def upgraded_export(ours: Mapping[str, Any], name: object) -> dict[str, Any]:
     if "architecture" in ours:
         new["plugin"] = upgraded_origin(ours["architecture"]["attention"]["name"], ours["plugin"])
     return new
+
+
+def digested(architecture: Architecture) -> dict[str, Any]:
+    """The settings that count in a model's digest, which runs of format 1 hold for their teachers."""
+    settings = {key: value for key, value in architecture.to_dict().items() if key != "init"}
+    return settings | {"attention": as_first_stored(settings["attention"])}
 
 
 def _history(old: Mapping[str, Any], config: Mapping[str, Any], step: int) -> History:

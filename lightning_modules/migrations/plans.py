@@ -7,6 +7,8 @@ from typing import Any
 from datamodules.cache import digest
 from datamodules.io.secrets import conceal
 from lightning_modules.migrations import is_current
+from lightning_modules.migrations.configs import FIRST_WEIGHTS
+from lightning_modules.migrations.sizes import with_later_sizes
 
 
 def upgraded_plan(stored: dict[str, Any], name: object) -> dict[str, Any]:
@@ -23,7 +25,7 @@ def _upgraded(old: Mapping[str, Any]) -> dict[str, Any]:
             "context": None,
         }
     if old.get("recall"):
-        measurements["recall"] = {}
+        measurements["recall"] = {"default_base": "recall/mqar"}
     if old.get("bench") is not None:
         timed = [
             (_label(one), one["settings"]["model"], one["settings"]["data"], one["inputs"])
@@ -34,11 +36,19 @@ def _upgraded(old: Mapping[str, Any]) -> dict[str, Any]:
             "folder": f"bench/{digest([old['bench'], timed])[:10]}",
         }
     gone = ("inputs", "trial_inputs", "validation")
-    return {key: old[key] for key in ("baseline", "match", "tuning", "highlight") if key in old} | {
-        "points": [{key: value for key, value in one.items() if key not in gone} for one in old["points"]],
+    points = [{key: value for key, value in one.items() if key not in gone} for one in old["points"]]
+    return {key: old[key] for key in ("baseline", "match", "highlight") if key in old} | {
+        "points": list(map(_completed, points)),
+        "tuning": old.get("tuning") and old["tuning"] | {"interpolate": False},
         "measurements": measurements,
         "parts": {"recall": _upgraded(old["recall"])} if old.get("recall") else {},
     }
+
+
+def _completed(point: dict[str, Any]) -> dict[str, Any]:
+    settings = point["settings"] | {"model": {"init": FIRST_WEIGHTS, **point["settings"]["model"]}}
+    context = point["tokens"] // (settings["trainer"]["max_steps"] * settings["data"]["batch_size"])
+    return point | {"settings": settings, "sizes": with_later_sizes(point["sizes"], settings, context)}
 
 
 def _label(point: Mapping[str, Any]) -> str:

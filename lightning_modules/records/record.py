@@ -7,6 +7,7 @@ from typing import Any
 from datamodules.cache import digest
 
 SEED, STEPS, PRECISION = "seed_everything", "trainer.max_steps", "trainer.precision"
+INIT = "model.init"
 TOKENS, TRAINING_TEXT, HELD_OUT, TOKENIZER = "tokens", "training text", "validation text", "tokenizer"
 BASE_WEIGHTS, TEACHER = "base weights", "teacher"
 PLUGIN, CALLBACKS = "plugin's code", "trainer.callbacks"

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
+from attention import LayerSpec
 from datamodules.corpus.datamodule import DEFAULT_VOCABULARY
 from datamodules.io.secrets import reveal
 from datamodules.roles import Role, roles_of
@@ -16,6 +17,7 @@ from lightning_modules.checkpoints.arguments import GROUPS
 from lightning_modules.checkpoints.settings import resolved_network
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.optim.optimizer import DEFAULT_LR
+from lightning_modules.records.record import INIT
 from lightning_modules.settings.assignments import DERIVED
 from lightning_modules.settings.parser import Parser
 from lightning_modules.settings.plain import nest
@@ -54,7 +56,7 @@ class Config:
         A seed of None stays, since it means `seed_everything`. So do the settings that the machine decides.
         """
         given = self.explicit
-        rules = resolved_network(nest(given)["model"]) | {"model.document_mask": True}
+        rules = resolved_network(nest(given)["model"]) | {"model.document_mask": True, INIT: LayerSpec.init}
         rules["model.optimizer.lr"] = DEFAULT_LR.get(given.get("model.optimizer.name", ""))
         tokenizers = ("data.tokenizer", "model.pretrained", "model.teacher", "model.source")
         if not any(map(given.get, ("data.class_path", *tokenizers))):

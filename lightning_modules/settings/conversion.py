@@ -25,7 +25,7 @@ SOURCE, DEFAULTS = "model.source", "convert"
 def for_conversion(given: list[Assignment], source: StoredModel, reference: str) -> list[Assignment]:
     """The given settings, after those of the config `convert` and of the source."""
     network = source.architecture.resolved().to_dict() | {"document_mask": source.document_mask}
-    del network["vocab_size"], network["attention"]
+    del network["vocab_size"], network["attention"], network["init"]
     implied = {"model": network | {"class_path": "Conversion", "teacher": reference}}
     before = assignments_of(read_config(DEFAULTS), DEFAULTS) + stored_assignments(implied, reference)
     before.append(

@@ -16,7 +16,13 @@ from lightning_modules.settings.run_text import with_run_text
 PRETRAINED = "model.pretrained"
 DEFAULT_CLASSES = {"model": "LanguageModel", "data": "Corpus"}
 EVALUATIONS = ("validate", "test", "predict")
-RULED = ("model.shape.head_dim", "model.shape.ffn_width", "model.attention.", "model.document_mask")
+RULED = (
+    "model.shape.head_dim",
+    "model.shape.ffn_width",
+    "model.attention.",
+    "model.document_mask",
+    "model.init",
+)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from attention import require
 from attention.plugins.recipe import parameters_of
+from attention.spec import Init
 from datamodules.roles import Input, Rounding, Shown
 from lightning_modules.checkpoints import dtype
 from lightning_modules.checkpoints.arguments import GROUPS, as_group
@@ -19,6 +20,10 @@ from lightning_modules.settings.trainer_help import reword_trainer_help
 from lightning_modules.trainer import DEFAULTS
 
 USAGE = "%(prog)s [--config NAME_OR_FILE] [--key=value ...]"
+INIT_HELP = (
+    "The rule for the first weights. With zero_output, the default, each attention's output starts at zero "
+    "and its convolutions' taps small. With fan_in, they start as other matrices do."
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,9 @@ def experiment_parser(command: str, model: type, data: type, attention: type) ->
     defaults = parameters_of(model, skip=0)
     require("attention" in defaults, f"The model class {model.__name__} must take the argument `attention`.")
     options = {"instantiate": False, "fail_untyped": False}
-    parser.add_class_arguments(model, "model", skip={"attention", "tokenizer", *GROUPS}, **options)
+    parser.add_class_arguments(model, "model", skip={"attention", "tokenizer", "init", *GROUPS}, **options)
+    # Every run has a rule, whether or not its class passes one on.
+    parser.add_argument("--model.init", type=Init | None, help=INIT_HELP)
     for name, kind in GROUPS.items():
         if name in defaults:
             group = plain(as_group(kind, defaults[name])) if isinstance(defaults[name], kind | str) else None

@@ -1,12 +1,18 @@
 """The difference of two models' scores on the same examples, with an interval over those examples."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from studies.evaluation.task import Score
-from studies.statistics import Interval, are_shares, mean_interval, paired_share_interval
+from studies.statistics import (
+    SHARE_DIFFERENCE,
+    UNLIMITED,
+    Interval,
+    are_shares,
+    mean_interval,
+    paired_share_interval,
+)
 
 
 def paired_interval(ours: Score, theirs: Score) -> Interval | None:
@@ -16,8 +22,8 @@ def paired_interval(ours: Score, theirs: Score) -> Interval | None:
     gaps, both = np.subtract(ours.terms, theirs.terms), np.concatenate([ours.terms, theirs.terms])
     if np.isin(both, (0, 1)).all():
         return paired_share_interval(gaps)
-    limit = 1 if are_shares(both, ours.higher_is_better) else math.inf
-    return mean_interval(gaps, limit) if np.isfinite(gaps).all() else None
+    limits = SHARE_DIFFERENCE if are_shares(both, ours.higher_is_better) else UNLIMITED
+    return mean_interval(gaps, limits) if np.isfinite(gaps).all() else None
 
 
 def ratio_terms(amounts: Sequence[float], sizes: Sequence[float]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Loss by position, up to and beyond the training context, on the same documents at every position."""
+"""Loss by position, up to and beyond the training context, on the same passages at every position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,27 +16,26 @@ from decoder.generation.scoring import batches_of
 from lightning_modules.records.caveats import Caveats
 from studies.evaluation.settings import POSITION, Evaluation
 from studies.evaluation.task import LoadedModel, Row, Score, TaskResult
-from studies.statistics import mean_interval
+from studies.statistics import POSITIVE, mean_interval
 
-DOCUMENTS = 64
-# Unless a context is asked for, it is shortened until so many documents reach it.
-FEWEST_DOCUMENTS = 8
+# Unless `limit` says otherwise, passages with at most so many tokens in all are scored.
+MOST_TOKENS = 2**20
+# Unless a context is asked for, it is shortened until the text has so many passages.
+FEWEST_PASSAGES = 8
 
 
 @dataclass(frozen=True)
 class LossByPosition:
-    """Position p is the loss of a document's token p, counted from 0.
+    """Position p is the loss of a passage's token p, counted from 0.
 
     Attributes:
-        rows: `[documents, context]`: the first tokens of each document.
+        rows: `[passages, context]`: each document is cut into as many as it holds.
         opening: What the model reads before a document, as in training.
-        passages: The text is one document, and the rows are consecutive passages of it.
-        available: How many were long enough.
+        available: How many passages the text has.
     """
 
     rows: np.ndarray
     opening: tuple[int, ...]
-    passages: bool
     available: int
     caveats: Caveats = field(default_factory=dict)
 
@@ -44,29 +43,24 @@ class LossByPosition:
     def of(
         cls, corpora: Sequence[Corpus], trained_context: int, settings: Evaluation
     ) -> list["LossByPosition"]:
-        """From one validation text, set up with each model's tokenizer. All get the same documents."""
-        each, context = (
-            [one.validation_documents() for one in corpora],
-            settings.long_context(trained_context),
-        )
-        lengths = sorted((min(map(len, same)) for same in zip(*each, strict=False)), reverse=True)
-        if passages := len(lengths) == 1:
-            context = settings.context or min(context, max(lengths[0] // FEWEST_DOCUMENTS, 2))
-            each = _passages(corpora, context)
-        elif not settings.context:
-            context = max(min(context, lengths[:FEWEST_DOCUMENTS][-1]), 2)
-        long = [same for same in zip(*each, strict=False) if min(map(len, same)) >= context]
+        """From one validation text, set up with each model's tokenizer. All get the same passages."""
+        coarsest = min(corpora, key=lambda one: sum(map(len, one.validation_documents())))
+        lengths = np.array(list(map(len, coarsest.validation_documents())))
+        context = settings.long_context(trained_context)
+        while not settings.context and context > 2 and (lengths // context).sum() < FEWEST_PASSAGES:
+            context -= 1
+        each = _passages(corpora, coarsest, context)
+        long = [same for same in zip(*each, strict=True) if min(map(len, same)) >= context]
         require(
             long,
-            f"Loss by position needs documents of {context:,} tokens, and the longest has {lengths[0]:,}. "
+            f"Loss by position needs documents of {context:,} tokens, and the longest has {lengths.max():,}. "
             "Lower `context`, or give `text` longer ones.",
         )
-        picked = (
-            np.linspace(0, len(long) - 1, min(len(long), settings.limit or DOCUMENTS)).round().astype(int)
-        )
+        count = min(len(long), settings.limit or MOST_TOKENS // context)
+        picked = np.linspace(0, len(long) - 1, count).round().astype(int)
         rows = np.array([[ids[:context] for ids in long[index]] for index in picked], np.int64)
         openings = [one.tokenizer.prefix_ids or (one.tokenizer.eos_id,) for one in corpora]
-        return [cls(rows[:, n], opening, passages, len(long)) for n, opening in enumerate(openings)]
+        return [cls(rows[:, n], opening, len(long)) for n, opening in enumerate(openings)]
 
     def __call__(self, model: LoadedModel) -> list[TaskResult]:
         count, context = self.rows.shape
@@ -77,7 +71,7 @@ class LossByPosition:
             Score(
                 name,
                 float(part.mean()),
-                mean_interval(part.mean(axis=1)),
+                mean_interval(part.mean(axis=1), POSITIVE),
                 higher_is_better=False,
                 per_token=True,
                 terms=part.mean(axis=1).tolist(),
@@ -88,7 +82,7 @@ class LossByPosition:
         details: Row = {
             "context": context,
             "trained_context": model.context,
-            "unit": "passages of one document" if self.passages else "documents",
+            "unit": "passages",
             "long_enough": self.available,
             "bins": [_bin(losses, *edges) for edges in pairwise(_edges(context, model.context))],
         }
@@ -109,11 +103,10 @@ class LossByPosition:
         return losses.view_as(targets).double().cpu().numpy()
 
 
-def _passages(corpora: Sequence[Corpus], context: int) -> list[list[Integers]]:
-    """Of a text that is one document. The coarsest tokenizer cuts it, so that all reach the context."""
-    coarsest = min(corpora, key=lambda one: len(one.validation_documents()[0]))
-    ids = coarsest.validation_documents()[0]
-    own = [ids[start : start + context] for start in range(0, len(ids), context)]
+def _passages(corpora: Sequence[Corpus], coarsest: Corpus, context: int) -> list[list[Integers]]:
+    """The coarsest tokenizer cuts the documents, so that the others reach the context too."""
+    documents = coarsest.validation_documents()
+    own = [ids[end - context : end] for ids in documents for end in range(context, len(ids) + 1, context)]
 
     def encoded(corpus: Corpus) -> list[Integers]:
         return [np.array(corpus.tokenizer.encode(coarsest.tokenizer.decode(one.tolist()))) for one in own]
@@ -130,4 +123,4 @@ def _edges(context: int, trained_context: int) -> list[int]:
 
 def _bin(losses: np.ndarray, start: int, end: int) -> dict[str, Any]:
     means = losses[:, start:end].mean(axis=1)
-    return {"start": start, "end": end, "loss": float(means.mean()), "ci95": mean_interval(means)}
+    return {"start": start, "end": end, "loss": float(means.mean()), "ci95": mean_interval(means, POSITIVE)}

@@ -23,7 +23,7 @@ class Evaluation:
     Args:
         tasks: position, needle, needle_multikey, a QA set (popqa, triviaqa, hotpotqa, nq or NAME=FILE), or
             any task of lm-evaluation-harness. harness:NAME picks the harness's where both have the name.
-        limit: The most examples of a task: documents, needles at each length, or questions.
+        limit: The most examples of a task: passages, needles at each length, or questions.
         context: The most tokens that a model reads at once. By default, position and needle go to four times
             the shortest training context, up to 4,096. The other tasks never go beyond that context.
         text: A file or folder of long documents, for position. By default the first run's held-out text.

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from lightning_modules.experiment import Experiment
 from studies.measurements import KEYS
 from studies.page import Section
+from studies.report.answer import Measure
 from studies.report.results import SweepResults
 from studies.report.scores import RunScores
 from studies.sweep.file import SweepFile
@@ -27,6 +28,7 @@ class Findings:
         problems: A row of a point, a seed, a state and a cause for each job without a result.
         failed: Whether any of those failed.
         scores: Numbers of single runs, which the report pairs by seed.
+        measures: Its columns of the answer that the report opens with.
     """
 
     sections: Sequence[Section] = ()
@@ -34,6 +36,7 @@ class Findings:
     problems: Sequence[Sequence[str]] = ()
     failed: bool = False
     scores: RunScores = field(default_factory=dict)
+    measures: Sequence[Measure] = ()
 
 
 @dataclass(frozen=True)

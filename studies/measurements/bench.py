@@ -18,6 +18,7 @@ from studies.bench.figure import draw
 from studies.bench.study import require_precision
 from studies.measurements.base import Findings, Measurement, Settings
 from studies.page import Section, Table
+from studies.report.answer import Measure
 from studies.report.results import SweepResults
 from studies.report.tables import table_of, with_interval
 from studies.sweep.file import SweepFile
@@ -95,9 +96,8 @@ class Speed(Measurement):
         frames = [DataFrame(timed[name]) for name in ("training", "decoding")]
         figures = results.drawn("bench", draw, *frames, results.draft.path, results.styles())
         summary = {key: timed[key] for key in ("training", "decoding", "out_of_memory")}
-        return Findings(
-            [Section("Speed", [text, *missing], figures, [_table(results, timed)])], {self.key: summary}
-        )
+        section = Section("Speed", [text, *missing], figures, [_table(results, timed)])
+        return Findings([section], {self.key: summary}, measures=_measures(results, timed))
 
 
 MEASUREMENT = Speed
@@ -118,13 +118,35 @@ def _timed(plan: Plan) -> list[object]:
     ]
 
 
+def _measures(results: SweepResults, timed: dict[str, Any]) -> list[Measure]:
+    points, context = {one.point.label: one for one in results.points}, _longest(timed)
+
+    def measure(title: str, work: str, rows: list[dict[str, Any]], key: str) -> Measure:
+        own = {points[row["label"]]: row for row in rows if row.get(key)}
+        speeds = {one: row[key] for one, row in own.items()}
+        ranges = {one: (row[f"{key}_low"], row[f"{key}_high"]) for one, row in own.items()}
+        return Measure(
+            title, (f"slower {work}", f"faster {work}"), speeds, True, "{:,.0f}".format, ranges=ranges
+        )
+
+    decoding = [row for row in timed["decoding"] if row["context"] == context]
+    return [
+        measure("training tokens/s", "training", timed["training"], "tokens_per_second"),
+        measure(f"decoding tokens/s at {context:,}", "decoding", decoding, "decode_tokens_per_second"),
+    ]
+
+
+def _longest(timed: dict[str, Any]) -> int:
+    return int(max(row["context"] for row in timed["decoding"]))
+
+
 def _table(results: SweepResults, timed: dict[str, Any]) -> Table:
     """Training, and the longest context that was timed."""
 
     def speed(row: dict[str, Any], key: str) -> str:
         return with_interval(row[key], (row[f"{key}_low"], row[f"{key}_high"]), ",.0f") if row else ""
 
-    context = max(row["context"] for row in timed["decoding"])
+    context = _longest(timed)
     longest = {row["label"]: row for row in timed["decoding"] if row["context"] == context}
     rows = []
     for row in timed["training"]:

@@ -24,10 +24,11 @@ from studies.evaluation.figures import draw_needles, draw_position
 from studies.evaluation.settings import NEEDLES, POSITION
 from studies.measurements.base import Findings, Measurement, Settings
 from studies.page import Section
-from studies.report.results import PointResults, SweepResults
+from studies.report.outcome import PointResults
+from studies.report.results import SweepResults
 from studies.report.scores import RunScore, RunScores
 from studies.report.sections import BANDS
-from studies.statistics import mean_interval
+from studies.statistics import POSITIVE, SHARE, UNLIMITED, Interval, mean_interval
 from studies.sweep.file import SweepFile
 from studies.sweep.plan import Plan
 from studies.sweep.sections import read_section, within
@@ -114,6 +115,8 @@ def _identity(evaluation: Evaluation) -> list[object]:
     settings = {key: value for key, value in asdict(evaluation).items() if key != "dtype" or value}
     settings |= {"tasks": [task.partition("=")[0] for task in evaluation.tasks], "include_path": []}
     settings |= {"text": evaluation.text and Corpus(evaluation.text).source_digest(), "batch_tokens": None}
+    # Scores on only the first passage of each document would not pair with these.
+    settings |= {"passages": "all"} if POSITION in evaluation.tasks else {}
     folders = [Path(name).expanduser() for name in evaluation.include_path]
     files = [
         one
@@ -142,12 +145,12 @@ def _data_files(task: Path) -> list[str]:
 
 
 def _score(row: dict[str, Any]) -> RunScore:
-    return RunScore(row["value"], row["digest"], row["higher_is_better"], row["caveats"])
+    return RunScore(row["value"], row["digest"], row["higher_is_better"], row["caveats"], row["examples"])
 
 
 def _length(results: SweepResults, tasks: Tasks, scores: RunScores) -> Section:
     text = dict.fromkeys(
-        f"Loss by position is over the first {one['context']:,} tokens of the same {one['examples']:,} "
+        f"Loss by position is over {one['context']:,} tokens of the same {one['examples']:,} "
         f"{one['unit']} at every position. The training context is {one['trained_context']:,}."
         for one in (run[POSITION] for run in tasks.values() if POSITION in run)
     )
@@ -182,10 +185,12 @@ def _losses(results: SweepResults, tasks: Tasks, scores: RunScores) -> list[dict
             place = {"line": one.point.label, "start": edges["start"], "end": edges["end"]}
             place["trained_context"] = first["trained_context"]
             values = {seed: run["bins"][index]["loss"] for seed, run in ours.items()}
-            losses.append(place | {"quantity": "loss (nats per token)"} | _over_seeds(list(values.values())))
+            losses.append(
+                place | {"quantity": "loss (nats per token)"} | _over_seeds(list(values.values()), POSITIVE)
+            )
             if gaps := [values[seed] - theirs[seed]["bins"][index]["loss"] for seed in paired]:
                 differences.append(
-                    place | {"quantity": "difference from the baseline (nats)"} | _over_seeds(gaps)
+                    place | {"quantity": "difference from the baseline (nats)"} | _over_seeds(gaps, UNLIMITED)
                 )
     return losses + differences
 
@@ -197,7 +202,7 @@ def _needles(results: SweepResults, tasks: Tasks) -> list[dict[str, Any]]:
         for index, at in enumerate(runs[0]["lengths"] if runs else ()):
             place = {"task": task, "line": one.point.label, "length": at["length"]}
             place["trained_context"] = runs[0]["trained_context"]
-            rows.append(place | _over_seeds([run["lengths"][index]["accuracy"] for run in runs]))
+            rows.append(place | _over_seeds([run["lengths"][index]["accuracy"] for run in runs], SHARE))
     return rows
 
 
@@ -205,6 +210,6 @@ def _by_seed(tasks: Tasks, one: PointResults, task: str) -> dict[int, dict[str, 
     return {seed: run[task] for (point, seed), run in tasks.items() if point is one and task in run}
 
 
-def _over_seeds(values: Sequence[float]) -> dict[str, Any]:
-    low, high = mean_interval(values) or (np.nan, np.nan)
+def _over_seeds(values: Sequence[float], limits: Interval) -> dict[str, Any]:
+    low, high = mean_interval(values, limits) or (np.nan, np.nan)
     return {"n": len(values), "mean": float(np.mean(values)), "low": low, "high": high}

@@ -13,13 +13,16 @@ from lightning_modules.records.record import differing
 from lightning_modules.reporting.figures import write_csv
 from lightning_modules.settings.plain import as_list, flatten
 from studies.measurements.base import Findings, Measurement, Settings
+from studies.report.answer import Measure
 from studies.report.evidence import Evidence
+from studies.report.finding import finding
+from studies.report.outcome import ACCURACY
 from studies.report.results import SweepResults
 from studies.report.sections import recall_section
 from studies.report.setup import setup
-from studies.report.tables import results_table
+from studies.report.tables import results_table, rivals_table
 from studies.sweep.file import Arm, SweepFile, read_seeds, read_settings, require_sound
-from studies.sweep.plan import Plan, Point, axis_name, spelled
+from studies.sweep.plan import PAIRS, Plan, Point, axis_name, spelled
 from studies.sweep.planning import make_plan
 from studies.sweep.sections import Tuning, read_match, read_section, read_tuning, require_known
 from studies.sweep.training import training_jobs
@@ -31,6 +34,7 @@ MECHANISM = ("attention", "window", "layer_groups", "kernel")
 SIZES = tuple(f"model.shape.{name}" for name in ("layers", "width", "heads", "head_dim", "ffn_width"))
 INHERITED = ("plugin", "skip_check", "wandb", "wandb_project")
 FEWEST_LAYERS = 2
+MIXED, SINGLE = "recall/mixed", "recall/mqar"
 
 
 class Recall(Measurement):
@@ -41,39 +45,68 @@ class Recall(Measurement):
     def planned(
         self, plan: Plan, sweep: SweepFile, experiments: Sequence[Experiment], folder: Path | None
     ) -> Plan:
+        earlier = Plan.begun_in(folder)
+        # A sweep that began on one number of pairs stays with it.
+        default = (earlier.measurements if earlier else {}).get(self.key, {}).get("default_base", MIXED)
         try:
-            own = make_plan(recall_sweep(self.settings, sweep, plan.points), folder and folder / self.key)
+            recall, arms = recall_sweep(self.settings, sweep, plan.points, default)
+            own = make_plan(recall, folder and folder / self.key)
         except PluginError:
             raise
         except ConfigError as error:
             remedy = "The sweep's recall section can set the shape, and each arm's arguments."
             raise ConfigError(f"Recall: {str(error).replace('`', '')} {remedy}") from error
-        return replace(self.added_to(plan), parts=plan.parts | {self.key: own})
+        return replace(
+            self.added_to(plan, default_base=default, arms_of=arms), parts=plan.parts | {self.key: own}
+        )
 
     def jobs(self, plan: Plan, folder: Path) -> Iterator[Job]:
         return training_jobs(plan.parts[self.key], folder / self.key, f"{folder.resolve().name}-{self.key}")
 
     def findings(self, results: SweepResults) -> Findings:
-        own = SweepResults.of(results.plan.parts[self.key], results.folder / self.key, results.draft)
+        own = SweepResults.drafted(results.plan.parts[self.key], results.folder / self.key, results.draft)
         evidence = Evidence.of(own)
         write_csv(evidence.table(), results.draft.path / self.key / "results.csv")
+        # Its finding is about recall alone.
+        said = finding(own, None, None)
         section = recall_section(
-            own, [evidence.finding, " ".join(setup(own)[:3])], [results_table(own, self.key)]
+            own,
+            [said, " ".join(setup(own)[:3])],
+            [results_table(own, self.key), rivals_table(own, "recall_rivals")],
         )
+        summary, problems = evidence.summary() | {"finding": said}, evidence.problems("recall: ")
         return Findings(
-            [section], {self.key: evidence.summary()}, evidence.problems("recall: "), evidence.failed
+            [section], {self.key: summary}, problems, evidence.failed, measures=[self._measure(results, own)]
         )
+
+    def _measure(self, results: SweepResults, own: SweepResults) -> Measure:
+        """Where the number of pairs is an axis, at its last value."""
+        arms, last = self.settings.get("arms_of", {}), {one.point.arm: one for one in own.points}
+        named = {one: arms.get(one.point.label, one.point.arm) for one in results.points}
+        twin = {one: last[arm] for one, arm in named.items() if arm in last}
+        tests = {
+            (one, rival): gap
+            for one, rival in results.pairs
+            if one in twin and rival in twin and (gap := own.tests.get((twin[one], twin[rival])))
+        }
+        values = {one: theirs.mean(ACCURACY.key) for one, theirs in twin.items()}
+        pairs = own.points[-1].point.axes.get(PAIRS)
+        title = "recall" + (f" of {spelled(pairs)} pairs" if pairs else "")
+        return Measure(title, ("lower recall", "higher recall"), values, True, tests=tests)
 
 
 MEASUREMENT = Recall
 
 
-def recall_sweep(given: Settings, sweep: SweepFile, points: Sequence[Point]) -> SweepFile:
-    """An arm for each of the points' mechanisms. Their settings count wherever they were given."""
+def recall_sweep(
+    given: Settings, sweep: SweepFile, points: Sequence[Point], base: str = MIXED
+) -> tuple[SweepFile, dict[str, str]]:
+    """An arm for each of the points' mechanisms, and for each point's label the name of its arm."""
     overrides, origin = given.get("arms") or {}, "recall"
     require(isinstance(overrides, dict), "Its arms hold an arm's name and its settings on each line.")
     require_known(map(str, overrides), [arm.name for arm in sweep.arms], f"{origin}, arms")
     carried, arms, highlight = _carried(sweep, points), list[Arm](), []
+    arms_of = dict[str, str]()
     for arm in sorted(sweep.arms, key=lambda arm: arm.name != sweep.baseline):
         own = read_settings({str(name): one for name, one in overrides.items()}.get(arm.name), origin)
         seeds = read_seeds(given.get("seeds", arm.seeds), origin)
@@ -84,7 +117,10 @@ def recall_sweep(given: Settings, sweep: SweepFile, points: Sequence[Point]) -> 
             new = Arm(
                 arm.name + place, _mechanism(point, carried) | own, seeds, arm.label and arm.label + place
             )
-            if same := [one.name for one in arms if _without_plugins(one) == _without_plugins(new)]:
+            same = [one.name for one in arms if _without_plugins(one) == _without_plugins(new)]
+            alike = [one for one in points if _mechanism(one, carried) == _mechanism(point, carried)]
+            arms_of |= {one.label: (*same, new.name)[0] for one in alike if one.arm == arm.name}
+            if same:
                 say(f"{new.name} has the mechanism of {same[0]}, so it gets no recall runs of its own.")
                 continue
             arms.append(new)
@@ -93,10 +129,11 @@ def recall_sweep(given: Settings, sweep: SweepFile, points: Sequence[Point]) -> 
     shared = {"trainer.accelerator": first["trainer"]["accelerator"], "trainer.val_check_interval": None}
     if (layers := math.lcm(FEWEST_LAYERS, *map(_period, points))) > FEWEST_LAYERS:
         shared["model.shape.layers"] = layers
+    own = read_settings(given.get("set"), f"{origin}, set")
     recall = SweepFile(
         origin,
-        [str(name) for name in as_list(given.get("base", "recall/mqar"))],
-        shared | read_settings(given.get("set"), f"{origin}, set"),
+        [str(name) for name in as_list(given.get("base", SINGLE if PAIRS in own else base))],
+        shared | own,
         arms,
         arms[0].name,
         read_match(given.get("match"), origin),
@@ -104,7 +141,7 @@ def recall_sweep(given: Settings, sweep: SweepFile, points: Sequence[Point]) -> 
         highlight=highlight,
     )
     require_sound(recall)
-    return recall
+    return recall, arms_of
 
 
 def _carried(sweep: SweepFile, points: Sequence[Point]) -> list[str]:

@@ -13,7 +13,8 @@ import numpy as np
 from scipy import stats
 
 from lightning_modules.records.caveats import OVERLAP
-from studies.report.results import PointResults, SweepResults
+from studies.report.outcome import PointResults
+from studies.report.results import SweepResults
 from studies.statistics import Interval, PowerLaw, fit_power_law
 from studies.sweep.plan import Point
 
@@ -44,6 +45,7 @@ class Ladder:
             "arm": self.points[0].point.arm,
             "label": self.label,
             "sizes": len(self.points),
+            "token_budgets": len({one.point.tokens for one in self.points}),
             "size_law": self.size_law and asdict(self.size_law),
             "compute_law": asdict(self.compute_law),
             "compute_multiplier": self.multiplier,
@@ -52,7 +54,7 @@ class Ladder:
 
 
 def flops_of(point: Point) -> float:
-    return float(point.tokens * point.sizes["flops_per_token"])
+    return float(point.tokens * point.sizes["causal_flops_per_token"])
 
 
 def line_of(point: Point) -> str:

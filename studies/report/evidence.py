@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import pandas
 
 from lightning_modules.experiment.state import FAILED
+from studies.evaluation.settings import POSITION
+from studies.report.answer import Answer, Measure
 from studies.report.compute import Ladder, fit_ladders
 from studies.report.finding import finding
-from studies.report.results import ACCURACY, SweepResults
+from studies.report.outcome import ACCURACY
+from studies.report.results import SweepResults
 from studies.report.scaling import Scaling, fit_scaling
 from studies.report.scores import RunScores, Scores
 from studies.report.setup import setup
@@ -31,22 +35,26 @@ class Evidence:
     scaling: Scaling | None
     ladders: list[Ladder]
     settings: dict[str, dict[str, Any]]
+    answer: Answer | None
 
     @classmethod
-    def of(cls, results: SweepResults, measured: Sequence[RunScores] = ()) -> "Evidence":
-        on_text = results.quantity != ACCURACY
+    def of(
+        cls, results: SweepResults, measured: Sequence[RunScores] = (), measures: Sequence[Measure] = ()
+    ) -> "Evidence":
+        on_text, scores = results.quantity != ACCURACY, Scores.of(results, measured)
         return cls(
             results,
             read_trials(results),
-            Scores.of(results, measured),
+            scores,
             fit_scaling(results) if on_text else None,
             fit_ladders(results) if on_text else [],
             different_settings(results),
+            Answer.of(results, [*measures, _beyond_context(scores)]),
         )
 
     @property
     def finding(self) -> str:
-        return finding(self.results, self.scaling)
+        return finding(self.results, self.scaling, self.answer)
 
     def problems(self, prefix: str = "") -> list[Sequence[str]]:
         return problem_rows(self.results, self.trials, prefix)
@@ -78,7 +86,8 @@ class Evidence:
                 for t in self.trials
                 if t.of is one
             ]
-            points.append(results.summary(one) | {"lr_trials": tried, "scores": self.scores.summary(one)})
+            scores = self.scores.summary(one, results.reference(one))
+            points.append(results.summary(one) | {"lr_trials": tried, "scores": scores})
         summary = {
             "finding": self.finding,
             "baseline": results.plan.baseline,
@@ -92,3 +101,12 @@ class Evidence:
         }
         summary |= self.scaling.summary() if self.scaling else {}
         return summary | ({"sizes": [ladder.summary() for ladder in self.ladders]} if self.ladders else {})
+
+
+def _beyond_context(scores: Scores) -> Measure:
+    name, words = f"{POSITION} loss_beyond", "loss beyond the context"
+    found = {
+        one: [s.value for s in own.values() if s.value] for one, own in scores.values.get(name, {}).items()
+    }
+    means = {one: fmean(values) for one, values in found.items() if values}
+    return Measure(words, (f"lower {words}", f"higher {words}"), means, tests=scores.tests.get(name, {}))

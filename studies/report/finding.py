@@ -5,18 +5,23 @@ from dataclasses import astuple
 
 from lightning_modules.experiment.state import DIVERGED, FAILED, FINISHED, STOPPED_EARLY
 from lightning_modules.records.caveats import OVERLAP
-from studies.report.results import ACCURACY, SweepResults
+from studies.report.answer import Answer
+from studies.report.outcome import ACCURACY
+from studies.report.results import SweepResults
 from studies.report.scaling import Scaling
+from studies.report.tables import verdict_of
+from studies.report.wording import listed
 from studies.sweep.plan import axis_name
+from studies.verdicts import HIGHER, LOWER, ONE_SEED, WITHIN
 
-MAX_NAMES = 6
-SIZES = {"params_total": "total parameters", "flops_per_token": "FLOPs"}
+SIZES = {"params_total": "total parameters", "causal_flops_per_token": "FLOPs"}
 
 
-def finding(results: SweepResults, scaling: Scaling | None) -> str:
-    sentence = (
-        _about_shape(results, scaling) if scaling and not scaling.increases.empty else _about_arms(results)
-    )
+def finding(results: SweepResults, scaling: Scaling | None, answer: Answer | None) -> str:
+    if scaling and not scaling.increases.empty:
+        sentence = _about_shape(results, scaling)
+    else:
+        sentence = (answer.trade_off if answer else _about_arms(results)) + _plateau(results)
     points = defaultdict(list)
     for one in results.points:
         for kind, said in one.caveats.items():
@@ -27,13 +32,6 @@ def finding(results: SweepResults, scaling: Scaling | None) -> str:
     return f"{sentence}{_caveat(results)}.{warning}{_unequal_sizes(results)}"
 
 
-def listed(names: list[str]) -> str:
-    """As in "a, b and c"."""
-    if len(names) > MAX_NAMES:
-        names = [*names[: MAX_NAMES - 1], f"{len(names) - MAX_NAMES + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
 def _about_arms(results: SweepResults) -> str:
     key, quantity, unit = astuple(results.quantity)
     compared, baseline = list(results.comparisons.items()), results.baseline
@@ -42,7 +40,7 @@ def _about_arms(results: SweepResults) -> str:
         return f"{baseline} reaches a {quantity} of {value:.3f}{_noise(results, key, unit)}"
     if not compared:
         return f"No point has a finished run that pairs with one of {baseline}, by seed and validation text"
-    if not (compared := [pair for pair in compared if not pair[1].tainted]):
+    if not (compared := [pair for pair in compared if not pair[1].comparison.tainted]):
         return f"There is no verdict against {baseline}"
     best, gap = (max if results.quantity == ACCURACY else min)(compared, key=lambda pair: pair[1].mean)
     if all(found.interval is None for _, found in compared):
@@ -54,22 +52,28 @@ def _about_arms(results: SweepResults) -> str:
 
     def named(verdict: str) -> str:
         labels = [
-            one.point.label + (f" ({found.mean:+.3f})" if verdict in ("lower", "higher") else "")
+            one.point.label + (f" ({found.mean:+.3f})" if verdict in (LOWER, HIGHER) else "")
             for one, found in sorted(compared, key=lambda pair: pair[1].mean)
             if found.verdict == verdict
         ]
         return listed(labels)
 
+    widest = max(
+        (found for _, found in compared), key=lambda found: (found.verdict == WITHIN, found.bound or 0)
+    )
     clauses = {
-        "lower": f"{quantity} is lower for {{}}",
-        "higher": f"{quantity} is higher for {{}}",
-        "no difference found": "no difference was found for {}",
-        "one seed": "one seed gives no interval for {}",
+        LOWER: f"{quantity} is lower for",
+        HIGHER: f"{quantity} is higher for",
+        WITHIN: f"{quantity} is {verdict_of(widest)} for",
+        ONE_SEED: "one seed gives no interval for",
     }
-    said = [clause.format(names) for verdict, clause in clauses.items() if (names := named(verdict))]
-    if stuck := [one.point.label for one in results.points if one.on_plateau]:
-        said.append(f"but runs of {listed(stuck)} are still on the plateau, and may only need more steps")
+    said = [f"{clause} {names}" for verdict, clause in clauses.items() if (names := named(verdict))]
     return f"Against {baseline}, at 95% confidence, {'; '.join(said)}"
+
+
+def _plateau(results: SweepResults) -> str:
+    stuck = listed([one.point.label for one in results.points if one.on_plateau])
+    return stuck and f"; but runs of {stuck} are still on the plateau, and may only need more steps"
 
 
 def _about_shape(results: SweepResults, scaling: Scaling) -> str:

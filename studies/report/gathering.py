@@ -10,6 +10,7 @@ from decoder import Description, Shape
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import STATE_FILE, state_of
 from lightning_modules.migrations.folders import with_texts_told
+from lightning_modules.migrations.sizes import with_later_sizes
 from lightning_modules.records.record import SEED, Record, differing
 from lightning_modules.settings.assignments import DERIVED
 from studies.sweep.file import MAX_LABEL
@@ -83,7 +84,7 @@ def _point(settings: dict[str, Any], summary: dict[str, Any]) -> Point:
     context = data.get("context") or summary["data"].get("context")
     tokens = summary["steps"] * data["batch_size"] * context if context else summary["tokens"]
     own = {key: value for key, value in settings.items() if key != DERIVED}
-    return Point("", {}, own, sizes, tokens)
+    return Point("", {}, own, with_later_sizes(sizes, own, context or 1), tokens)
 
 
 def _named(groups: list[tuple[Record, Point]]) -> list[Point]:

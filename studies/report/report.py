@@ -39,7 +39,7 @@ def write_report(folder: Path) -> Report:
     """Of the sweep in this folder, finished or not."""
     plan = Plan.load(folder)
     with publishing(folder, keep_earlier=False) as draft:
-        return _write(SweepResults.of(plan, folder, draft), f"attnlab sweep: {folder.resolve().name}")
+        return _write(SweepResults.drafted(plan, folder, draft), f"attnlab sweep: {folder.resolve().name}")
 
 
 def compare_runs(references: Sequence[Path], folder: Path, baseline: Path | None = None) -> Report:
@@ -57,13 +57,15 @@ def compare_runs(references: Sequence[Path], folder: Path, baseline: Path | None
     plan, left_out = gather(references, baseline)
     with RunFolder(folder).lock(), publishing(folder) as draft:
         return _write(
-            SweepResults.of(plan, folder, draft), f"attnlab report: {folder.resolve().name}", left_out
+            SweepResults.drafted(plan, folder, draft), f"attnlab report: {folder.resolve().name}", left_out
         )
 
 
 def _write(results: SweepResults, title: str, left_out: Sequence[Sequence[str]] = ()) -> Report:
     out, measured = results.draft.path, [one.findings(results) for one in measurements_of(results.plan)]
-    evidence = Evidence.of(results, [one.scores for one in measured])
+    evidence = Evidence.of(
+        results, [one.scores for one in measured], [m for one in measured for m in one.measures]
+    )
     write_csv(evidence.table(), out / "results.csv")
     summary = evidence.summary() | {key: value for one in measured for key, value in one.summary.items()}
     results.draft.run.write_summary(summary, torch.device("cpu"))

@@ -1,11 +1,9 @@
-"""Reads a sweep's runs, and compares each point with the baseline, seed by seed."""
+"""A sweep's outcome as a report shows it: its rows, its entries in the summary, and its figures' styles."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any
 
 import pandas
@@ -19,131 +17,33 @@ from lightning_modules.experiment.state import (
     FAILED,
     INTERRUPTED,
     STOPPED_EARLY,
-    RunState,
     state_of,
 )
-from lightning_modules.migrations.folders import with_texts_told
-from lightning_modules.records.caveats import OVERLAP, UNCHECKED, Caveats, footnote, unchecked
-from lightning_modules.records.record import HELD_OUT, Record
+from lightning_modules.records.caveats import UNCHECKED, footnote
 from lightning_modules.reporting.figures import save_figure
 from lightning_modules.reporting.metrics_file import read_metrics
-from studies.report.difference import UNTESTED, Difference, corrected
+from studies.report.outcome import ACCURACY, BITS, LOSS, Outcome, PointResults, Tests
 from studies.style import Styles, line_styles
 from studies.sweep.plan import Plan, Point, spelled
-from studies.sweep.tuning import criterion
+from studies.verdicts import UNTESTED
 
 # These keys of a run's summary are left out of results.csv.
 NOT_RESULTS = ("format", "kernel_reason", "command")
 # The column `status` has fewer values than `state`.
 STATUS = {STOPPED_EARLY: "finished", INTERRUPTED: "unfinished"}
 OTHER_TEXT = "other validation text"
-PLATEAU_MARGIN = 0.03
 FIT_KEYS = ("attention", "kernel", "steps", "tokens", "val_loss", "val_ppl", "val_bpb", "tokens_per_second")
 
 
 @dataclass(frozen=True)
-class Quantity:
-    """What a report compares the points by."""
-
-    key: str
-    name: str
-    unit: str
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} ({self.unit})" if self.key == "val_loss" else self.name
-
-
-LOSS = Quantity("val_loss", "validation loss", "nats")
-BITS = Quantity("val_bpb", "bits per byte", "bits")
-ACCURACY = Quantity("val_accuracy", "recall accuracy", "in accuracy")
-
-
-@dataclass(frozen=True, eq=False)
-class PointResults:
-    """The results of one sweep point's runs, by seed.
-
-    Attributes:
-        states: How each seed's run ended.
-        summaries: The summary of each finished seed.
-        records: And its record.
-    """
-
-    point: Point
-    states: dict[int, RunState]
-    summaries: dict[int, dict[str, Any]]
-    records: dict[int, Record]
-
-    def values(self, key: str) -> list[float]:
-        return [summary[key] for summary in self.summaries.values() if summary.get(key) is not None]
-
-    def mean(self, key: str) -> float | None:
-        return fmean(values) if (values := self.values(key)) else None
-
-    def deviation(self, key: str) -> float | None:
-        """The standard deviation over the seeds."""
-        return stdev(values) if len(values := self.values(key)) > 1 else None
-
-    @property
-    def loss_range(self) -> float:
-        """How far the highest seed's validation loss lies above the lowest, as a share of that."""
-        return max(self.values("val_loss")) / min(self.values("val_loss")) - 1
-
-    @property
-    def caveats(self) -> Caveats:
-        found = {
-            kind: said for run in self.summaries.values() for kind, said in run.get("caveats", {}).items()
-        }
-        return unchecked(self.point.check_skipped) | found
-
-    @property
-    def texts(self) -> set[str | None]:
-        """The digests of what its runs were validated on."""
-        return {record.inputs.get(HELD_OUT) for record in self.records.values()}
-
-    @property
-    def on_plateau(self) -> int:
-        """The recall runs that still only guess among a sequence's values."""
-        runs = [run for run in self.summaries.values() if "plateau" in run.get("data", {})]
-        return sum(run["val_accuracy"] < run["data"]["plateau"] + PLATEAU_MARGIN for run in runs)
-
-    def count(self, status: str) -> int:
-        return sum(state.name == status for state in self.states.values())
-
-
-@dataclass(frozen=True)
-class SweepResults:
+class SweepResults(Outcome):
     """`draft` is where the report's files go."""
 
-    folder: Path
-    plan: Plan
-    points: list[PointResults]
     draft: Draft
 
-    @classmethod
-    def of(cls, plan: Plan, folder: Path, draft: Draft) -> "SweepResults":
-        runs = {name: RunFolder(folder / name) for point in plan.points for name in point.runs.values()}
-        states = {name: state_of(run) for name, run in runs.items()}
-        finished = [name for name in runs if states[name].has_result]
-        records = dict(
-            zip(
-                finished,
-                with_texts_told([runs[one].read_record() or Record() for one in finished]),
-                strict=True,
-            )
-        )
-        points = []
-        for point in plan.points:
-            own = {seed: name for seed, name in point.runs.items() if name in records}
-            points.append(
-                PointResults(
-                    point,
-                    {seed: states[name] for seed, name in point.runs.items()},
-                    {seed: runs[name].read_summary() for seed, name in own.items()},
-                    {seed: records[name] for seed, name in own.items()},
-                )
-            )
-        return cls(folder, plan, points, draft)
+    @staticmethod
+    def drafted(plan: Plan, folder: Path, draft: Draft) -> "SweepResults":
+        return SweepResults(folder, plan, Outcome.of(plan, folder).points, draft)
 
     @property
     def footnote(self) -> str:
@@ -159,40 +59,6 @@ class SweepResults:
         with self.draft.drawing(f"The figure {name}"):
             return [figure] if (figure := draw(*arguments)) else []
         return []
-
-    @property
-    def finished(self) -> list[PointResults]:
-        """The points with a validation loss."""
-        return [one for one in self.points if one.values("val_loss")]
-
-    @cached_property
-    def same_tokens(self) -> bool:
-        """Whether all losses are over the same tokens."""
-        runs = [(one, run) for one in self.finished for run in one.summaries.values()]
-        return len({(*one.texts, measured_tokens(run)) for one, run in runs}) <= 1
-
-    @property
-    def runs(self) -> list[dict[str, Any]]:
-        """The summary of each finished run."""
-        return [run for one in self.points for run in one.summaries.values()]
-
-    @cached_property
-    def quantity(self) -> Quantity:
-        if self.runs and all(criterion(run) == ACCURACY.key for run in self.runs):
-            return ACCURACY
-        return LOSS if self.same_tokens else BITS
-
-    @cached_property
-    def comparisons(self) -> dict[PointResults, Difference]:
-        """In `quantity`, with verdicts that are corrected for their number."""
-        return corrected({one: self.difference(one, self.quantity.key) for one in self.points})
-
-    @cached_property
-    def highlighted(self) -> list[PointResults]:
-        if self.plan.highlight:
-            return [one for one in self.points if one.point.arm in self.plan.highlight]
-        plugins = [one for one in self.points if one.values("plugin_digest")]
-        return plugins if len(plugins) < len(self.points) else []
 
     def styles(
         self, points: Sequence[PointResults] | None = None, line: Callable[[Point], str] = lambda p: p.label
@@ -222,31 +88,6 @@ class SweepResults:
         planned = {self.folder / run for point in self.plan.points for run in point.runs.values()}
         others = sorted(set(self.folder.glob("runs/*")) - planned)
         return [run.name for run in others if state_of(RunFolder(run)).has_result]
-
-    def same_text(self, one: PointResults) -> bool:
-        """Whether a point was validated on its baseline's text."""
-        return len(one.texts | self.reference(one).texts) <= 1
-
-    @property
-    def baseline(self) -> str:
-        """What the points are compared with, in words."""
-        labels = {self.reference(one).point.label for one in self.points}
-        return labels.pop() if len(labels) == 1 else f"{self.plan.baseline} at the same settings"
-
-    def reference(self, one: PointResults) -> PointResults:
-        return self.points[one.point.reference]
-
-    def difference(self, one: PointResults, key: str) -> Difference | None:
-        """None for the baseline itself, and where the two were not measured on the same tokens or bytes."""
-        theirs, scale = self.reference(one).summaries, _bytes if key == BITS.key else measured_tokens
-        pairs = [(ours, theirs[seed]) for seed, ours in one.summaries.items() if seed in theirs]
-        pairs = [(a, b) for a, b in pairs if a.get(key) is not None and b.get(key) is not None]
-        alike = self.same_text(one) and all(scale(a) == scale(b) for a, b in pairs)
-        if one is self.reference(one) or not pairs or not alike:
-            return None
-        tainted = OVERLAP in one.caveats | self.reference(one).caveats
-        is_share = key == ACCURACY.key
-        return Difference.of([a[key] - b[key] for a, b in pairs], is_share, tainted, is_share)
 
     def most_replicated(self) -> PointResults | None:
         """The point with the most seeds, if it has several."""
@@ -288,27 +129,31 @@ class SweepResults:
         entry["reference"] = self.reference(one).point.label
         entry |= {"val_loss_std": one.deviation(LOSS.key), "val_bpb_std": one.deviation(BITS.key)}
         entry |= {"lr_factor": point.lr_factor, "lr_at_edge": point.lr_at_edge}
-        differences = {"delta": LOSS.key, "delta_bpb": BITS.key}
         if self.quantity == ACCURACY:
             entry |= {
                 "val_accuracy_mean": one.mean(ACCURACY.key),
                 "val_accuracy_std": one.deviation(ACCURACY.key),
             }
-            differences["delta_accuracy"] = ACCURACY.key
-        for name, key in differences.items():
-            found = self.difference(one, key)
+        for name, (key, tests) in self._deltas.items():
+            found = tests.get((one, self.reference(one)))
             is_zero = one is self.reference(one) and one.values(key)
             entry[f"{name}_mean"] = found.mean if found else 0.0 if is_zero else None
             entry[f"{name}_ci95"] = found and found.interval
         tested = self.comparisons[one].summary() if one in self.comparisons else UNTESTED
-        return entry | tested | point.sizes
+        return entry | tested | {"against": against(one, self.tests)} | point.sizes
+
+    @cached_property
+    def _deltas(self) -> dict[str, tuple[str, Tests]]:
+        keys = {"delta": LOSS.key, "delta_bpb": BITS.key}
+        keys |= {"delta_accuracy": ACCURACY.key} if self.quantity == ACCURACY else {}
+        return {name: (key, self.tests_in(key)) for name, key in keys.items()}
 
 
-def measured_tokens(summary: dict[str, Any]) -> tuple[Any, Any]:
-    return summary.get("val_tokens"), _bytes(summary)
-
-
-def _bytes(summary: dict[str, Any]) -> int | None:
-    if not summary.get("val_bpb"):
-        return None
-    return round(float(summary["val_loss"] * summary["val_tokens"] / math.log(2) / summary["val_bpb"]))
+def against(one: PointResults, tests: Tests) -> dict[str, dict[str, Any]]:
+    """A point's comparisons in the summary, by the rival's label."""
+    return {
+        rival.point.label: {"n": len(gap.values), "delta_mean": gap.mean, "delta_ci95": gap.interval}
+        | gap.summary()
+        for (ours, rival), gap in tests.items()
+        if ours is one
+    }

@@ -8,7 +8,8 @@ import numpy as np
 import pandas
 
 from lightning_modules.settings.plain import flatten
-from studies.report.results import PointResults, SweepResults
+from studies.report.outcome import PointResults
+from studies.report.results import SweepResults
 from studies.statistics import PowerLaw, fit_power_law, frontier
 from studies.sweep.sizing import ASPECT_RATIO, FFN_RATIO, HEAD_DIM, SHAPE_AXES
 
@@ -72,7 +73,7 @@ def fit_scaling(results: SweepResults) -> Scaling | None:
 
 
 def _compute_law(points: list[PointResults]) -> PowerLaw | None:
-    flops = np.array([float(one.point.tokens * one.point.sizes["flops_per_token"]) for one in points])
+    flops = np.array([float(one.point.tokens * one.point.sizes["causal_flops_per_token"]) for one in points])
     losses = np.array([_loss(one) for one in points])
     envelope = frontier(flops, losses)
     # At one budget, the envelope shows the limit of the data and not that of compute.

@@ -9,9 +9,10 @@ from typing import Any
 from datamodules.qa.scoring import METRICS
 from lightning_modules.records.caveats import LOSSY, OVERLAP, Caveats
 from lightning_modules.records.record import HELD_OUT
-from studies.report.difference import UNTESTED, Difference, corrected
-from studies.report.results import ACCURACY, PointResults, SweepResults
+from studies.report.outcome import ACCURACY, PointResults, Tests
+from studies.report.results import SweepResults, against
 from studies.statistics import are_shares
+from studies.verdicts import UNTESTED, Comparison, Family
 
 # Those of a `fit`'s own summary, and whether higher is better.
 QA_METRICS = dict.fromkeys(METRICS, True) | {"answer_ppl": False}
@@ -19,12 +20,16 @@ QA_METRICS = dict.fromkeys(METRICS, True) | {"answer_ppl": False}
 
 @dataclass(frozen=True)
 class RunScore:
-    """`examples` identifies them, and how they were posed. A score that cannot be given has no value."""
+    """`examples` identifies them, and how they were posed. `count` is their number.
+
+    A score that cannot be given has no value.
+    """
 
     value: float | None
     examples: object
     higher_is_better: bool | None
     caveats: Caveats
+    count: int
 
 
 RunScores = dict[tuple[PointResults, int], dict[str, RunScore]]
@@ -37,11 +42,11 @@ class Scores:
 
     Attributes:
         values: By the score's name, the point and the seed.
-        differences: One family of tests, apart from that of the losses.
+        tests: By the score's name. They are one family, apart from that of the losses.
     """
 
     values: dict[str, dict[PointResults, dict[int, RunScore]]]
-    differences: dict[tuple[str, PointResults], Difference]
+    tests: dict[str, Tests]
 
     @classmethod
     def of(cls, results: SweepResults, measured: Sequence[RunScores]) -> "Scores":
@@ -51,18 +56,27 @@ class Scores:
             for found in (own, *(scores.get((one, seed), {}) for scores in measured)):
                 for name, score in found.items():
                     values[name].setdefault(one, {})[seed] = score
-        differences = {
-            (name, one): _difference(ours, points.get(results.reference(one), {}))
+        comparisons = {
+            ((name, one), (name, rival)): comparison
             for name, points in values.items()
-            for one, ours in points.items()
-            if one is not results.reference(one)
+            for (one, rival), leads in results.pairs.items()
+            if (comparison := _comparison(points.get(one, {}), points.get(rival, {}), leads))
         }
-        return cls(dict(values), corrected(differences))
+        numbers = {
+            (name, one): dict.fromkeys(set(one.ended) - set(one.summaries))
+            | {seed: score.value for seed, score in own.items()}
+            for name, points in values.items()
+            for one, own in points.items()
+        }
+        tests: dict[str, Tests] = {name: {} for name in values}
+        for ((name, one), (_, rival)), gap in Family(numbers, comparisons).decide(results.plan.looks).items():
+            tests[name][one, rival] = gap
+        return cls(dict(values), tests)
 
-    def summary(self, one: PointResults) -> dict[str, dict[str, Any]]:
+    def summary(self, one: PointResults, reference: PointResults) -> dict[str, dict[str, Any]]:
         entries = {}
         for name in (name for name in self.values if one in self.values[name]):
-            scores, gap = list(self.values[name][one].values()), self.differences.get((name, one))
+            scores, gap = list(self.values[name][one].values()), self.tests[name].get((one, reference))
             numbers = [score.value for score in scores if score.value is not None]
             entries[name] = {
                 "n": len(numbers),
@@ -72,6 +86,7 @@ class Scores:
                 "caveats": {key: said for score in scores for key, said in score.caveats.items()},
                 "delta_mean": gap and gap.mean,
                 "delta_ci95": gap and gap.interval,
+                "against": against(one, self.tests[name]),
             } | (gap.summary() if gap else UNTESTED)
         return entries
 
@@ -98,15 +113,19 @@ def _of_training(one: PointResults, seed: int) -> dict[str, RunScore]:
                 for kind, said in summary["caveats"].items()
                 if not name or kind not in (OVERLAP, LOSSY)
             }
-            found[key] = RunScore(value, [asked, tokens], QA_METRICS[metric], caveats)
+            count = (
+                summary.get(f"{name}/examples" if name else "val_examples") or one.point.settings["qa_limit"]
+            )
+            found[key] = RunScore(value, [asked, tokens], QA_METRICS[metric], caveats, count)
     return found
 
 
-def _difference(ours: dict[int, RunScore], theirs: dict[int, RunScore]) -> Difference | None:
+def _comparison(ours: dict[int, RunScore], theirs: dict[int, RunScore], leads: bool) -> Comparison | None:
     pairs = [(score, theirs[seed]) for seed, score in ours.items() if seed in theirs]
-    gaps = [a.value - b.value for a, b in pairs if a.value is not None and b.value is not None]
-    if not gaps or any(a.examples != b.examples for a, b in pairs):
+    if not pairs or any(a.examples != b.examples for a, b in pairs):
         return None
     scores = [one for pair in pairs for one in pair]
     shares = are_shares((one.value or 0 for one in scores), scores[0].higher_is_better)
-    return Difference.of(gaps, True, any(OVERLAP in one.caveats for one in scores), shares)
+    return Comparison(
+        leads, any(OVERLAP in one.caveats for one in scores), scores[0].count if shares else None
+    )

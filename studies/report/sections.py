@@ -6,7 +6,8 @@ from studies.page import Section, Table
 from studies.report import tables
 from studies.report.evidence import Evidence
 from studies.report.figures import curves, points, rates, recall, sizes
-from studies.report.results import ACCURACY, SweepResults
+from studies.report.outcome import ACCURACY
+from studies.report.results import SweepResults
 from studies.report.scaling import Scaling
 from studies.report.setup import method, plugin_sources, setup
 
@@ -14,7 +15,11 @@ RANGES = (
     "Markers are means over the seeds, and bars span the lowest to the highest seed. Markers that would "
     "cover each other are set a little to the side."
 )
-BANDS = "Lines are means over the seeds, and bands are Student's 95% intervals, as in the table."
+BANDS = "Lines are means over the seeds, and bands are Student's 95% intervals, which are not corrected."
+ANSWER = (
+    "Each row below an attention compares it with one rival. A verdict holds at 95% confidence, and "
+    '"within" rules out any larger difference. A cost is a multiple of the rival\'s.'
+)
 
 
 def sections(evidence: Evidence, problems: Table, note: str, measured: Sequence[Section]) -> list[Section]:
@@ -26,7 +31,8 @@ def sections(evidence: Evidence, problems: Table, note: str, measured: Sequence[
         if section.figures or shown or section.listings:
             found.append(Section(section.title, section.text, section.figures, shown, section.listings))
     # The answer comes first, and then how it came about.
-    return [*found[:1], *([Section("Setup", text)] if (text := setup(results)) else []), *found[1:]]
+    answer = [Section("", tables=[evidence.answer.table]), Section("", [ANSWER])] if evidence.answer else []
+    return [*answer, *found[:1], *([Section("Setup", text)] if (text := setup(results)) else []), *found[1:]]
 
 
 def _sections(
@@ -36,12 +42,18 @@ def _sections(
     ticks = "In the figure, the ticks below each interval are the single seeds."
     figures = results.drawn("differences", points.draw_differences, results)
     text = [method(results), ticks if figures else "", note]
-    yield Section("Results", list(filter(None, text)), figures, [tables.results_table(results)])
+    yield Section(
+        "Results",
+        list(filter(None, text)),
+        figures,
+        [tables.results_table(results), tables.rivals_table(results)],
+    )
     warning = "A run without a result is left out of the means, which may flatter its point."
     yield Section("Runs with a problem", [warning], tables=[problems])
     power = (
-        "Finding no difference does not show that there is none. These figures are for a chance of 80% to "
-        "get a verdict after the correction. They rest on the spread of a few seeds, so they are rough."
+        "For the comparisons that ended within a bound. These figures are rough, and are for a chance of 80% "
+        "to get a verdict. They size a new study: adding seeds to this one until a verdict comes makes "
+        "false verdicts likelier than 5%."
     )
     yield Section("What the seeds could have shown", [power], tables=[tables.power_table(results)])
     if evidence.trials:
@@ -76,7 +88,10 @@ def _sections(
         if results.quantity == ACCURACY
         else results.drawn("quality_against_cache", points.draw_quality_against_cache, results)
     )
-    speeds = "The speeds of runs compare only if nothing else ran on the machine."
+    speeds = (
+        "The bytes are those of one sequence, at the precision of the runs. FLOPs count only the pairs of "
+        "tokens that the masks leave. The speeds of runs compare only if nothing else ran on the machine."
+    )
     yield Section("Size and cache", [*[RANGES] * len(figures), speeds], figures, [tables.cost_table(results)])
     yield from measured
     same = (
@@ -92,7 +107,8 @@ def recall_section(results: SweepResults, text: list[str], shown: list[Table]) -
         "after a sudden jump with the right one. A run near the dotted line has not made that jump, and "
         "with more steps it might."
     )
-    return Section("Recall", [*text, plateau], results.drawn("recall", recall.draw_recall, results), shown)
+    figures = results.drawn("recall", recall.draw_recall, results)
+    return Section("Recall", [*text, plateau], figures, [tables.seeds_table(results), *shown])
 
 
 def _compute(evidence: Evidence) -> Section:
@@ -109,7 +125,7 @@ def _compute(evidence: Evidence) -> Section:
 
 
 def _scores(evidence: Evidence) -> Section:
-    tests = sum(gap.p_value is not None for gap in evidence.scores.differences.values())
+    tests = sum(gap.p_value is not None for one in evidence.scores.tests.values() for gap in one.values())
     text = (
         f"Scores are paired by seed as the losses are, and corrected as a family of their own, of {tests} "
         "comparisons. The intervals are over the seeds, on fixed examples. Scores on different examples "

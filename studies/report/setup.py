@@ -6,11 +6,14 @@ from typing import Any
 
 from lightning_modules import OptimizerSettings
 from lightning_modules.checkpoints.plugin_copy import FOLDER as PLUGIN_FOLDER
+from lightning_modules.records.record import INIT
 from lightning_modules.settings.plain import as_list, flatten
-from studies.report.finding import listed
-from studies.report.results import ACCURACY, BITS, SweepResults
+from studies.report.outcome import ACCURACY, BITS
+from studies.report.results import SweepResults
+from studies.report.wording import listed
 from studies.sweep.plan import spelled
 from studies.sweep.sizing import MEASURES
+from studies.verdicts import SIDE_SHARE
 
 MAX_LISTING = 20_000
 TOKENIZER_OWNERS = ("model.pretrained", "model.source", "model.teacher", "data.tokenizer")
@@ -24,10 +27,11 @@ class _Facts:
         self.rows = [
             flatten(one.point.settings)
             | _derived(one.point.settings)
+            | {"init": one.records[seed].settings.get(INIT)}
             | flatten(run, "run.")
             | flatten(one.point.sizes, "size.")
             for one in results.points
-            for run in one.summaries.values()
+            for seed, run in one.summaries.items()
         ]
 
     def __call__(self, key: str) -> str:
@@ -61,10 +65,14 @@ def setup(results: SweepResults) -> list[str]:
 
 def _data(fact: _Facts) -> str:
     if fact("run.data.task") == "mqar":
+        pairs = fact.of(
+            lambda row: listed(list(map(str, n))) if isinstance(n := row["data.pairs"], list) else n
+        )
+        mixed = fact.of(_curriculum)
         return (
-            f"The task is multi-query associative recall (Arora et al., 2023), with {fact('data.pairs')} "
+            f"The task is multi-query associative recall (Arora et al., 2023), with {pairs} "
             f"key-value pairs from a vocabulary of {fact('data.vocab_size')}. Every training sequence is "
-            f"new, and accuracy is measured on {fact('data.validation_size')} others."
+            f"new, and accuracy is measured on {fact('data.validation_size')} others.{mixed}"
         )
     if not fact("run.data.train_tokens"):
         source = fact("run.data.source") or fact("data.source")
@@ -84,6 +92,13 @@ def _data(fact: _Facts) -> str:
         f"Validation is on {fact('run.val_tokens')} tokens of {validation}. The tokenizer is {tokenizer}, "
         f"and the vocabulary has {fact('size.vocab_size')} entries."
     )
+
+
+def _curriculum(row: dict[str, Any]) -> str | None:
+    steps = row.get("data.curriculum_steps")
+    rising = f", beginning with the fewest and letting in the next every {steps} steps" if steps else ""
+    said = f" One model takes turns among those numbers{rising}. Its accuracy is the mean over them."
+    return said if isinstance(row["run.data.pairs"], list) else None
 
 
 def _mixture(row: dict[str, Any]) -> str | None:
@@ -151,7 +166,7 @@ def _training(results: SweepResults, fact: _Facts) -> str:
         f"optimizer is {fact.of(_optimizer)}. The schedule is "
         f"{fact.of(_schedule)}.{clipped} "
         f"The {'seed is' if len(seeds) == 1 else 'seeds are'} {listed(list(map(str, seeds)))}. A seed sets "
-        "the first weights and the order of the batches."
+        f"the order of the batches and the first weights, which follow the rule {fact('init')}."
     )
     if teacher := fact("model.teacher"):
         text += f" The training loss is the KL divergence from the predictions of {teacher}."
@@ -161,6 +176,9 @@ def _training(results: SweepResults, fact: _Facts) -> str:
         return f"{text} The rates were not tuned for each point, so they may suit some better than others."
     factors = [one.point.lr_factor for one in results.points if one.point.lr_factor]
     more = f", and of up to {tuning.extend} more while the best lay at an edge" if tuning.extend else ""
+    more += ", refined by a parabola through its neighbours" * bool(
+        tuning.interpolate and results.quantity != ACCURACY
+    )
     return (
         f"{text} Each point's peak rates are multiplied by a factor of its own ({_span(factors)}): the best "
         f"of {', '.join(f'{factor:g}' for factor in tuning.factors)}{more}. It was chosen by whole runs with "
@@ -217,14 +235,24 @@ def _machines(results: SweepResults, fact: _Facts) -> str:
 
 def method(results: SweepResults) -> str:
     """How the differences and verdicts come about."""
-    tests = sum(gap.p_value is not None for gap in results.comparisons.values())
+    tests = [gap.comparison.leads for gap in results.tests.values() if gap.p_value is not None]
     why = ", since the points were validated on different tokens" if results.quantity == BITS else ""
-    return (
-        f"Differences are in {results.quantity.label}{why}: a point minus {results.baseline} on the same "
-        "seed, with Student's 95% interval over the seeds. The intervals are not corrected. The p-values "
-        f"and verdicts are, by Holm's method for {tests} comparison{'s' * (tests != 1)}, so the chance of "
-        "any false verdict is at most 5%."
+    rivals = " or another rival" * (len(results.tests) > len(results.comparisons))
+    text = (
+        f"Differences are in {results.quantity.label}{why}: a point minus {results.baseline}{rivals} on the "
+        "same seed. Student's test takes the variance that is pooled over the points, or the pair's own if "
+        "that is larger. Intervals, p-values and verdicts are corrected by Holm's method for "
+        f"{len(tests)} comparison{'s' * (len(tests) != 1)}, to a chance of 5% for any false verdict."
     )
+    if len(set(tests)) > 1:
+        text += f" Comparisons among the rivals share {SIDE_SHARE:.0%} of that, so their intervals are wider."
+    if looks := results.plan.looks:
+        text += (
+            f" Looks were planned at {listed([str(len(seeds)) for seeds in looks.seeds])} seeds, which spend "
+            f"{listed([f'{100 * level:.2g}%' for level in looks.levels])}. A comparison got no further seeds "
+            f"once it had a verdict or was within {looks.margin:g}, so points may differ in their seeds."
+        )
+    return text
 
 
 def plugin_sources(results: SweepResults) -> list[tuple[str, str]]:

@@ -1,9 +1,11 @@
 """The tables of a report, with their cells formatted."""
 
 from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from lightning_modules.experiment.state import DIVERGED, FAILED, STOPPED_EARLY, WAITING
+from lightning_modules.migrations.sizes import ESTIMATED
 from lightning_modules.records.record import (
     HELD_OUT,
     SEED,
@@ -15,15 +17,17 @@ from lightning_modules.records.record import (
 )
 from studies.page import Table
 from studies.report.compute import Ladder
-from studies.report.difference import Difference
-from studies.report.results import ACCURACY, BITS, LOSS, OTHER_TEXT, PointResults, SweepResults
+from studies.report.outcome import ACCURACY, BITS, LOSS, PointResults
+from studies.report.results import OTHER_TEXT, SweepResults
 from studies.report.scores import Scores
 from studies.report.trials import Trial
 from studies.statistics import MOST_SEEDS, Interval
 from studies.sweep.plan import spelled
+from studies.verdicts import Difference
 
-COMPARED = ("difference (95% interval)", "p (Holm)", "verdict")
+COMPARED = ("difference (95% interval)", "p (corrected)", "verdict")
 DIGEST_LENGTH = 10
+SOLVED = 0.95
 
 
 def table_of(
@@ -51,7 +55,19 @@ def _compared(gap: Difference | None, is_baseline: bool) -> list[str]:
     if gap is None:
         return ["", "", "baseline" if is_baseline else ""]
     p = "<0.001" if gap.p_holm is not None and gap.p_holm < 0.001 else _number(gap.p_holm, ".3f")
-    return [with_interval(gap.mean, gap.interval, "+.4f"), p, gap.verdict]
+    return [with_interval(gap.mean, gap.interval, "+.4f"), p, verdict_of(gap)]
+
+
+def verdict_of(gap: Difference) -> str:
+    """A bound is rounded up, so that it stays true."""
+    if not gap.bound:
+        return gap.verdict + " 0" * (gap.bound == 0)
+    return f"{gap.verdict} {Context(2, ROUND_CEILING).create_decimal(f'{gap.bound:.6g}'):f}"
+
+
+def in_bytes(count: float) -> str:
+    unit, size = next(one for one in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= one[1])
+    return f"{count / (size or 1):.3g} {unit}".replace("1e+03", "1,000")
 
 
 def _factor(one: PointResults) -> str:
@@ -94,18 +110,46 @@ def results_table(results: SweepResults, name: str = "results") -> Table:
     return table_of(results, name, columns, rows)
 
 
+def rivals_table(results: SweepResults, name: str = "rivals") -> Table:
+    """Empty unless a point has been tested against more than its baseline."""
+    rows = [
+        [one.point.label, rival.point.label, str(len(gap.values)), *_compared(gap, False)]
+        for (one, rival), gap in results.tests.items()
+        if gap.comparison.leads and len(results.tests) > len(results.comparisons)
+    ]
+    return table_of(results, name, ("point", "against", "seeds", *COMPARED), rows)
+
+
+def seeds_table(results: SweepResults) -> Table:
+    """A recall run learns the lookup or does not, so a mean over the seeds can describe none of them."""
+    sizes, rows = sorted({pairs for one in results.finished for pairs in one.recalls}), []
+    for one in results.finished:
+        each = [" ".join(f"{value:.2f}" for value in one.recalls.get(pairs, {}).values()) for pairs in sizes]
+        solved = sum(all(by[seed] >= SOLVED for by in one.recalls.values()) for seed in one.summaries)
+        rows.append([one.point.label, *each, f"{solved} of {len(one.summaries)}"])
+    columns = ("point", *(f"{pairs} pairs, each seed" for pairs in sizes), f"seeds at {SOLVED} or above")
+    return table_of(results, "recall_seeds", columns, rows)
+
+
 def power_table(results: SweepResults) -> Table:
     rows = [
         [
             one.point.label,
+            rival.point.label,
             f"{gap.mean:+.4f}",
             f"{gap.detectable:.4f}",
             str(gap.seeds_needed or f"over {MOST_SEEDS:,}"),
         ]
-        for one, gap in results.comparisons.items()
-        if gap.detectable is not None
+        for (one, rival), gap in results.tests.items()
+        if gap.detectable is not None and gap.comparison.leads
     ]
-    columns = ("point", "observed difference", "smallest that these seeds show", "seeds for the observed one")
+    columns = (
+        "point",
+        "against",
+        "observed difference",
+        "smallest that these seeds show",
+        "seeds for the observed one",
+    )
     return table_of(results, "power", columns, rows)
 
 
@@ -138,12 +182,12 @@ def rates_table(results: SweepResults, trials: Sequence[Trial]) -> Table:
 
 def scores_table(results: SweepResults, scores: Scores) -> Table:
     rows = []
-    entries = {one: scores.summary(one) for one in results.points}
+    entries = {one: scores.summary(one, results.reference(one)) for one in results.points}
     for name, points in scores.values.items():
         for one in points:
             entry, is_baseline = entries[one][name], one is results.reference(one)
             better = {True: "higher", False: "lower", None: ""}[entry["higher_is_better"]]
-            *numbers, verdict = _compared(scores.differences.get((name, one)), is_baseline)
+            *numbers, verdict = _compared(scores.tests[name].get((one, results.reference(one))), is_baseline)
             mean = _with_deviation(entry["mean"], entry["std"], ",.4f")
             notes = ", ".join([verdict or "not paired", *entry["caveats"]])
             rows.append([one.point.label, name, better, str(entry["n"]), mean, *numbers, notes])
@@ -165,12 +209,13 @@ def compute_table(results: SweepResults, ladders: Sequence[Ladder]) -> Table:
         ]
         for ladder in ladders
     ]
+    budgets = {one.point.tokens for ladder in ladders for one in ladder.points}
     columns = (
         "arm",
         "sizes",
         "exponent in parameters",
         "exponent in FLOPs",
-        "compute multiplier (95% interval)",
+        f"compute multiplier{' at one token budget' * (len(budgets) == 1)} (95% interval)",
     )
     return table_of(results, "compute", columns, rows)
 
@@ -180,16 +225,16 @@ def cost_table(results: SweepResults) -> Table:
     rows = [
         [
             one.point.label,
-            *(f"{one.point.sizes.get(key, 0):,}" for key in keys),
-            f"{one.point.sizes['flops_per_token']:.2e}",
+            *(f"{one.point.sizes[key]:,}" for key in keys),
+            f"{one.cache_bytes:,}" + " (estimate)" * (ESTIMATED in one.point.sizes),
+            f"{one.point.sizes['causal_flops_per_token']:.2e}",
             _number(one.mean("tokens_per_second"), ",.0f"),
         ]
         for one in results.points
     ]
     sizes = ("ffn width", "non-embedding parameters", "embedding parameters", "cached values/token")
-    return table_of(
-        results, "cost", ("point", *sizes, "state values", "FLOPs/token", "tokens/s in its runs"), rows
-    )
+    held = ("state values", f"cache bytes at {results.context}")
+    return table_of(results, "cost", ("point", *sizes, *held, "FLOPs/token", "tokens/s in its runs"), rows)
 
 
 def different_settings(results: SweepResults) -> dict[str, dict[str, Any]]:

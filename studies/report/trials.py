@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import RunState, state_of
-from studies.report.results import PointResults, SweepResults
+from studies.report.outcome import PointResults
+from studies.report.results import SweepResults
 from studies.sweep.tuning import criterion
 
 

@@ -1,7 +1,7 @@
 """The sweep that compares some attentions with others."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,17 @@ DEFAULT_CONFIG, DEFAULT_RIVALS = "compare/cpu", ("mha", "gqa", "mla")
 ARGUMENTS = "model.attention."
 
 
+Template = Callable[[Mapping[str, Any]], dict[str, Any]]
+
+
+def over_default(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Seeds that are given are fixed, unless looks are given too."""
+    default = read_config(DEFAULT_CONFIG)
+    return _overlaid(
+        {key: one for key, one in default.items() if key != "looks" or "seeds" not in given}, given
+    )
+
+
 def comparison(
     attentions: Sequence[str],
     against: Sequence[str] = DEFAULT_RIVALS,
@@ -23,6 +34,7 @@ def comparison(
     flags: Sequence[str] = (),
     seeds: Sequence[int] | None = None,
     plugins: Sequence[str] = (),
+    template: Template = over_default,
 ) -> dict[str, Any]:
     """The content of a sweep file.
 
@@ -31,8 +43,9 @@ def comparison(
         against: The same. The first is the baseline.
         configs: One with a sweep's keys, such as compare/gpu, changes what is measured. `fit`'s go on top.
         flags: `fit`'s. Arguments of an attention go to `attentions` only, and the rest to all arms.
+        template: Completes what a config with a sweep's keys says.
     """
-    content = _template(configs)
+    content = _configured(configs, template)
     given = {key: _typed(key, value) for key, value in flag_values(flags).items()}
     require(ATTENTION not in given, "Name the attentions before the flags, and their rivals after --against.")
     arguments = {key: given.pop(key) for key in list(given) if key.startswith(ARGUMENTS)}
@@ -58,14 +71,16 @@ def comparison(
         "arms": arms,
     }
     content |= ({"set": shared} if shared else {}) | ({"seeds": list(seeds)} if seeds else {}) | own
+    if seeds:
+        content.pop("looks", None)
     return dict(conceal({key: content[key] for key in KEYS if key in content}))
 
 
-def _template(configs: Sequence[str]) -> dict[str, Any]:
+def _configured(configs: Sequence[str], template: Template) -> dict[str, Any]:
     contents = {reference: read_config(reference) for reference in configs}
     sweeps = [reference for reference, content in contents.items() if content.keys() & set(KEYS)]
     require(len(sweeps) < 2, f"{' and '.join(sweeps)} both have a sweep's keys. Keep one.")
-    content = _overlaid(read_config(DEFAULT_CONFIG), contents[sweeps[0]] if sweeps else {})
+    content = template(contents[sweeps[0]] if sweeps else {})
     require(
         content.keys() <= set(KEYS),
         f"{''.join(sweeps)} mixes a sweep's keys with others. Put `fit`'s under set.",

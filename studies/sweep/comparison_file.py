@@ -42,11 +42,14 @@ class ComparisonFile:
     def path(self) -> Path:
         return self.folder / FILE
 
+    @property
+    def was_written(self) -> bool:
+        """Whether the folder has this command's file, edited or not."""
+        return self._found().partition("\n")[0] in [text.partition("\n")[0] for text in self._texts]
+
     def edited(self) -> dict[str, Any] | None:
         """Its content, if the user has edited what the same command wrote."""
-        # The second is this command's file where it names the originals.
-        found, texts = self._found(), (_text(self._portable), _text(self.content))
-        if found in texts or found.partition("\n")[0] not in [text.partition("\n")[0] for text in texts]:
+        if self._found() in self._texts or not self.was_written:
             return None
         originals = {copy: original for original, copy in self._copies.items()}
         content = dict(map_text(lambda text: originals.get(text, text), read_config(str(self.path))))
@@ -81,6 +84,11 @@ class ComparisonFile:
     @property
     def _portable(self) -> dict[str, Any]:
         return dict(map_text(lambda text: self._copies.get(text, text), self.content))
+
+    @property
+    def _texts(self) -> tuple[str, str]:
+        """The second is this command's file where it names the originals."""
+        return _text(self._portable), _text(self.content)
 
     def _found(self) -> str:
         return self.path.read_text(encoding="utf-8-sig", errors="replace") if self.path.is_file() else ""

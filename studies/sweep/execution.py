@@ -1,7 +1,7 @@
 """Carries out a plan, in rounds: a round's results decide the next tuning runs, runs and evaluations."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,15 +17,23 @@ from studies.measurements.base import measurements_of
 from studies.sweep.cost import Cost, in_words
 from studies.sweep.launching import launch
 from studies.sweep.plan import PLAN_FILE, Plan
+from studies.sweep.reuse import with_reused
+from studies.sweep.rounds import advance
 from studies.sweep.training import training_jobs
-from studies.sweep.tuning import advance
 from studies.sweep.worker import Job
 
 
-def execute(plan: Plan, folder: Path, jobs: int | None = None, slurm: Slurm | None = None) -> None:
+def execute(
+    plan: Plan,
+    folder: Path,
+    jobs: int | None = None,
+    slurm: Slurm | None = None,
+    earlier: Sequence[Path] = (),
+) -> None:
     """Run what is not finished. A job that failed is tried again, and a run that diverged is not.
 
     `jobs` run at once. By default that is one here, and on a cluster as many as it takes.
+    The runs that a round adds are copied from the `earlier` sweeps that have them.
     """
     require(jobs is None or jobs > 0, f"`jobs` must be at least 1, not {jobs}.")
     for point in plan.points if slurm is None else ():
@@ -47,9 +55,21 @@ def execute(plan: Plan, folder: Path, jobs: int | None = None, slurm: Slurm | No
                 outlook = f" Runs left: {len(left.flops)}, in about {in_words(pace * left.seconds())}."
                 name, state = job.folder.relative_to(folder), job.state.name.replace("_", " ")
                 say(f"[{len(tried)}] {name} {state}.{outlook if left.flops else ''}")
-            plan = advance(plan, folder)
+            plan, _ = with_reused(advance(plan, folder), folder, earlier)
             plan.save(folder)
             cost = Cost.of(plan, folder)
+
+
+def reuse_runs(plan: Plan, folder: Path, earlier: Sequence[Path]) -> Plan:
+    """Before `execute`, so that the cost of what is left can be told."""
+    with claimed(plan, folder):
+        plan, copied = with_reused(plan, folder, earlier)
+        plan.save(folder)
+    names = ", ".join(map(str, earlier))
+    taken = f"Took {copied} run{'s' * (copied > 1)} from {names}."
+    none = f"No run in {names} is one that is still to do. It needs the same settings, --model.init too."
+    say(taken if copied else none)
+    return plan
 
 
 @contextmanager

@@ -18,13 +18,15 @@ from lightning_modules.settings.conversion import SOURCE
 from lightning_modules.settings.plain import as_list
 from lightning_modules.settings.values import flag_list
 from studies import measurements
-from studies.sweep.sections import Tuning, read_match, read_tuning, require_known
+from studies.sweep.sections import Tuning, read_looks, read_match, read_tuning, require_known
 from studies.sweep.sizing import SHAPE_AXES, Match
+from studies.verdicts import Looks
 
 KEYS = (
     "base",
     "set",
     "seeds",
+    "looks",
     "baseline",
     "match",
     "arms",
@@ -80,6 +82,7 @@ class SweepFile:
     tuning: Tuning | None = None
     highlight: Sequence[str] = ()
     measurements: dict[str, Any] = field(default_factory=dict)
+    looks: Looks | None = None
 
     def axes_of(self, arm: Arm) -> dict[str, list[Any]]:
         return {key: value for key, value in (self.shared | arm.settings).items() if _is_axis(key, value)}
@@ -132,6 +135,7 @@ def sweep_of(
     if plugins:
         shared["plugin"] = [*as_list(shared.get("plugin")), *plugins]
     common = read_seeds(content.get("seeds", [0]) if seeds is None else list(seeds), reference)
+    tuning = read_tuning(content.get("tune"), reference)
     sweep = SweepFile(
         reference,
         [str(name) for name in as_list(content.get("base"))],
@@ -139,9 +143,14 @@ def sweep_of(
         [_arm(str(name), settings, common, reference) for name, settings in arms.items()],
         str(baseline),
         read_match(content.get("match"), reference),
-        read_tuning(content.get("tune"), reference),
+        tuning,
         highlight,
         {key: content[key] for key in measurements.KEYS if content.get(key) not in (None, False)},
+        read_looks(content.get("looks") if seeds is None else None, common, tuning, reference),
+    )
+    require(
+        not sweep.looks or all(arm.seeds == common for arm in sweep.arms),
+        f"{reference}: with `looks`, all arms start from the same seeds. Take `seeds` out of the arms.",
     )
     require_sound(sweep)
     return sweep
@@ -158,8 +167,10 @@ def _with_control(arms: dict[Any, Any], baseline: Any, reference: str) -> tuple[
 
 def require_sound(sweep: SweepFile) -> None:
     reference, trials = sweep.name, len(sweep.tuning.factors) if sweep.tuning else 0
+    most = len(sweep.looks.seeds[-1]) if sweep.looks else 0
     runs = sum(
-        (len(arm.seeds) + trials) * math.prod(map(len, sweep.axes_of(arm).values())) for arm in sweep.arms
+        (max(len(arm.seeds), most) + trials) * math.prod(map(len, sweep.axes_of(arm).values()))
+        for arm in sweep.arms
     )
     require(
         runs <= MAX_RUNS, f"{reference} spans {runs:,} runs, and a sweep may have {MAX_RUNS:,}. Split it."

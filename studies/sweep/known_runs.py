@@ -115,6 +115,11 @@ class KnownRuns:
         return self._records[identity]
 
 
+def with_seed(run: str, seed: int) -> str:
+    """The folder of the same experiment's run on another seed."""
+    return RUN_NAME.sub(rf"\1-seed{seed}-\3", run)
+
+
 def _wanted(experiment: Experiment, planned: Record) -> Record:
     """Its own settings, with the code and the inputs that its point was planned with."""
     return replace(planned, settings=record_without_inputs(experiment).settings)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from lightning_modules.records.record import Record
 from studies.sweep.file import ATTENTION
 from studies.sweep.sections import Tuning
 from studies.sweep.sizing import Match
+from studies.verdicts import Looks
 
 PLAN_FILE = "plan.json"
 RUNS_FOLDER, TUNING_FOLDER = "runs", "tuning"
@@ -121,6 +123,7 @@ class Plan:
     highlight: list[str] = field(default_factory=list)
     measurements: dict[str, dict[str, Any]] = field(default_factory=dict)
     parts: dict[str, "Plan"] = field(default_factory=dict)
+    looks: Looks | None = None
 
     def save(self, folder: Path) -> None:
         for plan, place in self.with_parts(folder):
@@ -148,6 +151,13 @@ class Plan:
             raise ConfigError(f"{path} is damaged. Run the sweep's command again to rewrite it.") from error
 
     @classmethod
+    def begun_in(cls, folder: Path | None) -> "Plan | None":
+        """That of an earlier command, if the folder has one."""
+        with suppress(ConfigError):
+            return cls.load(folder) if folder else None
+        return None
+
+    @classmethod
     def _from_dict(cls, stored: dict[str, Any]) -> "Plan":
         return cls(
             [Point.from_dict(point) for point in stored["points"]],
@@ -157,6 +167,7 @@ class Plan:
             stored.get("highlight", []),
             stored["measurements"],
             {name: cls._from_dict(part) for name, part in stored["parts"].items()},
+            Looks(**stored["looks"]) if stored.get("looks") else None,
         )
 
 

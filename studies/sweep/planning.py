@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from attention import ConfigError, PluginError, Recipe, require
+from attention import ConfigError, LayerSpec, PluginError, Recipe, require
 from datamodules import DataError
-from datamodules.progress import progress
+from datamodules.progress import progress, say
 from decoder import Shape
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.gate import check_plugin
@@ -16,14 +16,16 @@ from lightning_modules.experiment.recording import record_of, record_without_inp
 from lightning_modules.experiment.runs import check_settings
 from lightning_modules.experiment.stages import set_up_data
 from lightning_modules.records.caveats import UNCHECKED
-from lightning_modules.records.record import Record
+from lightning_modules.records.record import INIT, Record
 from lightning_modules.settings.plain import flatten
 from studies.measurements.base import asked_in
 from studies.sweep.file import ATTENTION, Arm, SweepFile
 from studies.sweep.known_runs import KnownRuns
 from studies.sweep.plan import RUNS_FOLDER, Plan, Point, spelled
+from studies.sweep.rounds import advance
+from studies.sweep.sections import Tuning
 from studies.sweep.sizing import SHAPE_AXES, Match, Sizer
-from studies.sweep.tuning import advance, require_tunable
+from studies.sweep.tuning import require_tunable
 
 
 def make_plan(sweep: SweepFile, folder: Path | None, accelerator: str = "auto") -> Plan:
@@ -32,12 +34,13 @@ def make_plan(sweep: SweepFile, folder: Path | None, accelerator: str = "auto") 
     Args:
         accelerator: That of the runs that name none.
     """
-    measurements = asked_in(sweep)
+    measurements, earlier = asked_in(sweep), Plan.begun_in(folder)
     places = [(arm, axes) for arm in sweep.arms for axes in sweep.grid(arm)]
     # One device unless more are asked for: the others are there for other runs.
     flags = [
         "--trainer.devices=1",
         f"--trainer.accelerator={accelerator}",
+        *(f"--{INIT}={rule}" for rule in _first_weights(earlier)),
         *(f"--config={one}" for one in sweep.base),
     ]
     made: dict[str, Experiment] = {}
@@ -64,10 +67,30 @@ def make_plan(sweep: SweepFile, folder: Path | None, accelerator: str = "auto") 
         point.waiting(cell.arm.seeds) if sweep.tuning else known.place(point, experiment, cell.arm.seeds)
         for point, cell, experiment in zip(points, cells, experiments, strict=True)
     ]
-    plan = advance(Plan(points, sweep.baseline, sweep.match, sweep.tuning, list(sweep.highlight)), folder)
+    own = [one.config[INIT] for one in experiments if not one.model.predecessor and INIT not in sweep.shared]
+    for rule in _first_weights(earlier).intersection(own):
+        say(
+            f"{folder} was begun with --{INIT}={rule}, which its new runs take too. To train all again under "
+            f"today's default, which is fairer to recurrent layers, pass --{INIT}={LayerSpec.init}."
+        )
+    tuning = _as_begun(sweep.tuning, earlier)
+    plan = Plan(points, sweep.baseline, sweep.match, tuning, list(sweep.highlight), looks=sweep.looks)
+    plan = advance(plan, folder)
     for measurement in measurements:
         plan = measurement.planned(plan, sweep, experiments, folder)
     return plan
+
+
+def _first_weights(earlier: Plan | None) -> set[str]:
+    """The rule that a sweep began with, if it had one for all its points, and that is not the default."""
+    rules = {point.settings["model"].get("init") for point in earlier.points} if earlier else set()
+    return rules - {None, LayerSpec.init} if len(rules) == 1 else set()
+
+
+def _as_begun(tuning: Tuning | None, earlier: Plan | None) -> Tuning | None:
+    if tuning is None or tuning.interpolate is not None:
+        return tuning
+    return replace(tuning, interpolate=earlier.tuning.interpolate if earlier and earlier.tuning else True)
 
 
 class _Cell:
@@ -153,6 +176,7 @@ def _point(cell: _Cell, experiment: Experiment, reference: int, record: Record) 
     sizes = {"layers": shape.layers, "width": shape.width, "heads": shape.heads, "head_dim": shape.head_size}
     sizes |= {
         "ffn_width": shape.ffn_size,
+        "context": model.context,
         "vocab_size": model.architecture.vocab_size,
         **asdict(model.description),
     }

@@ -7,35 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.io.atomic import staged
-from datamodules.progress import say
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.migrations.folders import adopt
 from lightning_modules.records.record import Record
-from studies.sweep.execution import claimed
 from studies.sweep.known_runs import KnownRuns
 from studies.sweep.plan import RUNS_FOLDER, TUNING_FOLDER, Plan
-from studies.sweep.tuning import advance, scaled, trial_settings
+from studies.sweep.rounds import advance
+from studies.sweep.tuning import scaled, trial_settings
 
 
-def reuse_runs(plan: Plan, folder: Path, earlier: Sequence[Path]) -> Plan:
-    """The plan as far as those runs take it. They are copied, so that either folder can go on alone."""
+def with_reused(plan: Plan, folder: Path, earlier: Sequence[Path]) -> tuple[Plan, int]:
+    """The plan as far as those runs take it, and their number. Copies let either folder go on alone."""
     copied = 0
-    with claimed(plan, folder):
-        # A point's runs are known only once its tuning runs are there.
-        while found := dict(_available(plan, folder, earlier)):
-            for target, (source, record) in found.items():
-                with staged(target) as partial:
-                    shutil.copytree(source, partial, symlinks=True)
-                    if record and record != RunFolder(partial).read_record():
-                        adopt(partial, record)
-            copied += len(found)
-            plan = advance(plan, folder)
-        plan.save(folder)
-    names = ", ".join(map(str, earlier))
-    taken = f"Took {copied} run{'s' * (copied > 1)} from {names}."
-    say(taken if copied else f"No run in {names} is one that is still to do.")
-    return plan
+    # A point's runs are known only once its tuning runs are there.
+    while found := dict(_available(plan, folder, earlier)):
+        for target, (source, record) in found.items():
+            with staged(target) as partial:
+                shutil.copytree(source, partial, symlinks=True)
+                if record and record != RunFolder(partial).read_record():
+                    adopt(partial, record)
+        copied += len(found)
+        plan = advance(plan, folder)
+    return plan, copied
 
 
 def _available(

@@ -1,16 +1,18 @@
-"""Reads the sections of a sweep file, among them `match` and `tune`."""
+"""Reads the sections of a sweep file, among them `match`, `tune` and `looks`."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any
 
 from attention import ConfigError, require
 from lightning_modules.settings.config_files import suggestion
 from studies.sweep.sizing import MEASURES, Match
+from studies.verdicts import Looks
 
-MAX_FACTORS = 20
+MAX_FACTORS, MAX_SEEDS = 20, 100
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,14 @@ class Tuning:
         factors: The grid of factors on all peak rates.
         extend: How many more factors a point may try, while its best lies at an edge of the grid.
         seed: Of the tuning runs. The comparison must not use it.
+        interpolate: Choose the lowest point of a parabola through the best factor and its neighbours. By
+            default true, unless the folder's sweep began without it.
     """
 
     factors: Sequence[float] = (0.5, 1.0, 2.0)
     extend: int = 4
     seed: int = 1000
+    interpolate: bool | None = None
 
     def __post_init__(self) -> None:
         factors = self.factors if isinstance(self.factors, list | tuple) else []
@@ -42,6 +47,7 @@ class Tuning:
         require(
             type(self.seed) is int and 0 <= self.seed < 2**32, "Its seed is a whole number, such as 1000."
         )
+        require(isinstance(self.interpolate, bool | None), "`interpolate` is true or false.")
 
 
 def read_match(given: Any, reference: str) -> Match | None:
@@ -64,6 +70,28 @@ def read_tuning(given: Any, reference: str) -> Tuning | None:
     settings = read_section(given, [field.name for field in fields(Tuning)], f"{reference}, tune")
     with within(f"{reference}, tune"):
         return Tuning(**settings)
+
+
+def read_looks(given: Any, first: list[int], tuning: Tuning | None, reference: str) -> Looks | None:
+    """The further seeds are the lowest numbers that are not in use."""
+    if given is None or given is False:
+        return None
+    origin = f"{reference}, looks"
+    settings = read_section(
+        {"seeds": given} if isinstance(given, list) else given, ("seeds", "margin"), origin
+    )
+    counts, margin = settings.get("seeds", [5, 8]), settings.get("margin", Looks.margin)
+    require(
+        isinstance(counts, list)
+        and counts
+        and all(type(count) is int for count in counts)
+        and all(a < b <= MAX_SEEDS for a, b in pairwise([len(first), *counts])),
+        f"{origin}: list the seeds in all at each further look, such as [5, 8]. They rise from the sweep's "
+        f"{len(first)} to at most {MAX_SEEDS}.",
+    )
+    require(type(margin) in (int, float) and 0 <= margin < math.inf, f"{origin}: margin is 0 or more.")
+    order = [*first, *(seed for seed in range(MAX_SEEDS + 1) if seed not in (*first, tuning and tuning.seed))]
+    return Looks([order[:count] for count in (len(first), *counts)], margin)
 
 
 def require_known(keys: Iterable[Any], known: Sequence[str], origin: str) -> None:

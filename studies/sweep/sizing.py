@@ -39,7 +39,7 @@ class Sizer:
     def _count(self, shape: Shape) -> int:
         architecture = replace(self.architecture, shape=shape)
         if self.measure == "flops":
-            return describe(architecture, self.context).flops_per_token
+            return describe(architecture, self.context).causal_flops_per_token
         total, lookup = count_parameters(architecture)
         return total if self.measure == "total" else total - lookup
 

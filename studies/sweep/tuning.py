@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from attention import require
 from lightning_modules import OptimizerSettings
 from lightning_modules.experiment import Experiment
@@ -47,16 +49,27 @@ def search(tuning: Tuning, cost: Callable[[float], float | None]) -> Search:
         factors = sorted([*factors, float(f"{best * best / inner:.6g}")])
 
 
+def interpolated(losses: Mapping[float, float], best: float) -> float:
+    """The lowest point of the parabola, over the logarithm, through the best factor and its neighbours.
+
+    On a grid of twos, one arm's best rate may lie on a point and another's between two. That is worth about
+    0.02 nats, which no interval over seeds would hold.
+    """
+    factors = sorted(losses)
+    near = factors[max(factors.index(best) - 1, 0) : factors.index(best) + 2]
+    if len(near) < 3 or not all(losses[best] < losses[one] < math.inf for one in near[::2]):
+        return best
+    curvature, slope, _ = np.polyfit(np.log(near), [losses[one] for one in near], 2)
+    return float(f"{math.exp(-slope / (2 * curvature)):.2g}")
+
+
 def criterion(summary: Mapping[str, Any]) -> str:
     """The key by which a run is judged."""
     return "val_accuracy" if summary.get("data", {}).get("task") == "mqar" else "val_loss"
 
 
-def advance(plan: Plan, folder: Path | None) -> Plan:
+def tuned(plan: Plan, folder: Path | None) -> Plan:
     """Plan the next tuning runs, and the runs of each point whose tuning has ended."""
-    plan = replace(
-        plan, parts={name: advance(part, folder and folder / name) for name, part in plan.parts.items()}
-    )
     if plan.tuning is None or all(map(plan.is_ready, plan.points)):
         return plan
     trials = KnownRuns(
@@ -83,12 +96,15 @@ def _advanced(point: Point, tuning: Tuning, folder: Path | None, trials: KnownRu
         return _cost(RunFolder(folder / planned[factor])) if folder else None
 
     found = search(tuning, cost)
-    point = replace(
-        point, trials=dict(sorted(planned.items())), lr_factor=found.best, lr_at_edge=found.at_edge
-    )
-    if found.best is None:
+    point = replace(point, trials=dict(sorted(planned.items())), lr_at_edge=found.at_edge)
+    if (factor := found.best) is None:
         return point
-    placed = runs.place(point, Experiment(overrides=scaled(point.settings, found.best)), point.runs)
+    # An accuracy is no parabola. Its cost is negative.
+    losses = {one: cost(one) or 0 for one in found.factors}
+    if tuning.interpolate and losses[factor] > 0:
+        factor = interpolated(losses, factor)
+    point = replace(point, lr_factor=factor)
+    placed = runs.place(point, Experiment(overrides=scaled(point.settings, factor)), point.runs)
     # An earlier, untuned sweep in this folder may have used the tuning seed.
     return replace(placed, runs={seed: run for seed, run in placed.runs.items() if seed != tuning.seed})
 

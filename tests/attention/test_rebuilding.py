@@ -12,7 +12,9 @@ REBUILT = ["eg_mla", "lrkv", {"name": "lrkv", "rope": "factored"}, "low_rank", "
 
 
 def decoder_of(attention, **options):
-    return Decoder(Architecture(Recipe.parse(attention), 50, Shape(2, width=32, heads=4), **options)).eval()
+    return Decoder(
+        Architecture(Recipe.parse(attention), 50, Shape(2, width=32, heads=4), init="fan_in", **options)
+    ).eval()
 
 
 @pytest.mark.parametrize("window", [None, 7])

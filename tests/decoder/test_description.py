@@ -8,7 +8,17 @@ from attention import Recipe
 from attention.kernels import BACKENDS
 from attention.variants.gqa import MultiHeadAttention
 from decoder import Architecture, Decoder, LayerGroups, Shape, describe
-from tests.models import VARIANTS, VOCABULARY, every_softmax, random_ids, registered, tiny_architecture
+from lightning_modules.settings.config_files import read_config
+from tests.models import (
+    VARIANTS,
+    VOCABULARY,
+    every_softmax,
+    every_variant,
+    random_ids,
+    registered,
+    tiny_architecture,
+    windowed,
+)
 
 
 def cached_values(recipe, shape):
@@ -60,6 +70,21 @@ def test_mha_has_its_closed_form_at_a_size_that_no_memory_holds(window, keys, ti
     assert description.params_non_embedding == matrices + (2 * layers + 1) * width
     assert description.params_lookup == (head if tied else 2 * head)
     assert description.flops_per_token == 6 * (matrices + head) + 12 * layers * width * keys
+    visible = sum(min(place + 1, keys) for place in range(2048))
+    assert description.causal_flops_per_token == 6 * (matrices + head) + 12 * layers * width * visible // 2048
+
+
+@every_variant
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_bytes_are_those_of_a_real_cache(variant, window):
+    architecture = tiny_architecture(windowed(variant), window=window)
+    description, held = describe(architecture, 16), []
+    for dtype in (torch.float32, torch.bfloat16):
+        decoder = Decoder(architecture).to(dtype)
+        with torch.no_grad():
+            decoder(random_ids(1, 16), cache=(cache := decoder.new_cache(16)))
+        held.append(cache.nbytes)
+    assert [description.cache_bytes, description.cache_bytes_16bit] == held
 
 
 @pytest.mark.parametrize(("groups", "tables"), [(LayerGroups(), 2), (LayerGroups(2, "gate"), 1)])
@@ -110,3 +135,21 @@ def test_a_plugin_is_counted_in_every_layer():
     with registered("late", Late):
         late, plain = (describe(tiny_architecture(name, layers=6), 8) for name in ("late", "mha"))
     assert late.params_total - plain.params_total == 55
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [
+        ("gla", (4, 64, 128)),
+        ("mamba2", (8, 128, 128)),
+        ("deltanet", (8, 64, 64)),
+        ("gated_deltanet", (8, 48, 96)),
+    ],
+)
+def test_a_papers_proportions_follow_the_width(name, state):
+    attention = read_config(f"attention/{name}_paper")["model"]["attention"]
+    decoder = Decoder(tiny_architecture(attention, layers=1, width=512, heads=8))
+    with torch.no_grad():
+        decoder(random_ids(1, 2), cache=(cache := decoder.new_cache(2)))
+    assert cache.slots[0].state.shape[1:] == state
+    assert ("blocks.0.attention.gate.weight" in decoder.state_dict()) == (name != "deltanet")

@@ -1,13 +1,17 @@
 """One seeded rule sets the first weights of every variant."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+from attention import Recipe
 from attention.variants.gqa import MultiHeadAttention
-from decoder import Decoder, LayerGroups
-from tests.models import every_mechanism, registered, task_of, tiny_architecture
+from decoder import Architecture, Decoder, LayerGroups, Shape
+from lightning_modules.optim.optimizer import MuonAdamW, OptimizerSettings
+from tests.models import every_mechanism, every_variant, random_ids, registered, task_of, tiny_architecture
 
 
 def weights(variant="mha", seed=0, **settings):
@@ -62,3 +66,37 @@ def test_lrkvs_residual_starts_at_a_tenth_of_the_shared_part(rank, kind):
     residuals = layer[f"{kind}_basis"] @ layer[f"to_{kind}_residual.weight"].view(4, rank, 256)
     ratio = residuals.norm(dim=(1, 2)).mean() / layer[f"to_{kind}.weight"].norm()
     assert ratio.item() == pytest.approx(0.1, rel=0.1)
+
+
+@every_variant
+def test_by_default_an_output_starts_at_zero_and_taps_small(variant):
+    default = Architecture(Recipe.parse(variant), 61, Shape(2, width=64))
+    ours, before = (
+        dict(Decoder(one).named_parameters()) for one in (default, replace(default, init="fan_in"))
+    )
+    for name, t in ours.items():
+        if name.endswith("attention.out.weight"):
+            assert t.abs().max() < 1e-9
+        else:
+            assert_close(t, before[name] * (0.02 / 0.5 if name.endswith("conv.weight") else 1))
+
+
+@pytest.mark.parametrize("block", ["pre_norm", "sandwich"])
+def test_a_gate_that_starts_at_zero_does_not_block_the_output(block):
+    class Gated(MultiHeadAttention):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.gain = nn.Parameter(torch.zeros(spec.width))
+
+        def output(self, heads, x):
+            return self.gain * super().output(heads, x)
+
+    with registered("zero_gate", Gated):
+        decoder = Decoder(tiny_architecture("zero_gate", init="zero_output", block=block))
+    optimizer, ids = MuonAdamW(decoder, OptimizerSettings()), random_ids(4, 16)
+    for _ in range(6):
+        optimizer.zero_grad()
+        decoder.loss(ids[:, :-1], ids[:, 1:]).backward()
+        optimizer.step()
+    attention = decoder.blocks[0].attention
+    assert min(attention.gain.abs().mean(), attention.out.weight.abs().mean()) > 1e-3

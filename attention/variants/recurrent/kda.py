@@ -4,6 +4,8 @@ S <- diag(exp(-A softplus(W_up W_down x + dt_bias))) S, and then DeltaNet's upda
 output = W_out (RMSNorm(head) * sigmoid(W_up W_down x))
 """
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from attention.cache import Memory
@@ -14,10 +16,10 @@ from attention.variants.recurrent.decay import Decay
 from attention.variants.recurrent.deltanet import DeltaNet
 
 
-def low_rank(spec: LayerSpec) -> nn.Sequential:
-    """A projection to all heads, through the size of one."""
-    down = nn.Linear(spec.width, spec.head_dim, bias=False)
-    return nn.Sequential(down, nn.Linear(spec.head_dim, spec.heads * spec.head_dim, bias=False))
+def low_rank(spec: LayerSpec, size: int) -> nn.Sequential:
+    """A projection to all heads of this size, through the size of one."""
+    down = nn.Linear(spec.width, size, bias=False)
+    return nn.Sequential(down, nn.Linear(size, spec.heads * size, bias=False))
 
 
 @register("kda")
@@ -28,16 +30,17 @@ class KimiDeltaAttention(DeltaNet):
         conv_size: The tokens that the short convolutions span.
     """
 
-    def __init__(self, spec: LayerSpec, conv_size: int = 4) -> None:
-        super().__init__(spec, conv_size)
-        self.to_step = low_rank(spec)
-        self.decay = Decay(spec.heads, spec.head_dim)
-        self.gate = low_rank(spec)
+    def __init__(self, spec: LayerSpec, conv_size: int = 4, **sizes: Any) -> None:
+        super().__init__(spec, conv_size, **sizes)
+        self.to_step = low_rank(self.spec, self.key_size)
+        self.decay = Decay(self.spec.heads, self.key_size)
+        self.gate = self.gate and low_rank(self.spec, self.spec.head_dim)
 
     def memory(self, x: Tensor, tokens: Tokens) -> Memory:
-        log_decay, _ = self.decay(self.split_heads(self.to_step(x)))
+        log_decay, _ = self.decay(self.split_keys(self.to_step(x)))
         return super().memory(x, tokens) | {"log_decay": log_decay}
 
     def output_gate(self, x: Tensor) -> Tensor:
+        assert self.gate is not None
         gate: Tensor = self.gate(x)
         return gate.sigmoid()

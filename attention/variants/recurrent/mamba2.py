@@ -6,6 +6,8 @@ head = S^T q + D v
 output = W_out RMSNorm(heads * silu(W_gate x))
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,37 +17,43 @@ from attention.convolution import ShortConv
 from attention.errors import require
 from attention.norm import RMSNorm
 from attention.plugins.registry import register
-from attention.recurrent import Recurrent
 from attention.spec import LayerSpec
 from attention.tokens import Tokens
 from attention.variants.recurrent.decay import Decay
+from attention.variants.recurrent.sizes import Sized
 
 
 @register("mamba2")
-class Mamba2(Recurrent):
+class Mamba2(Sized):
     """A state-space layer in which each token sets one time step for each head.
 
     Args:
-        state_size: The size of the queries and keys, the paper's N. By default head_dim.
+        state_size: The size of the queries and keys, the paper's N. It is another name for key_dim.
         conv_size: The tokens that the short convolutions span.
     """
 
     scale = 1.0
 
-    def __init__(self, spec: LayerSpec, state_size: int | None = None, conv_size: int = 4) -> None:
-        super().__init__(spec)
-        self.state_size = size = spec.head_dim if state_size is None else state_size
+    def __init__(
+        self, spec: LayerSpec, state_size: int | None = None, conv_size: int = 4, **sizes: Any
+    ) -> None:
+        super().__init__(spec, **sizes)
+        self.state_size = size = self.key_size if state_size is None else state_size
         require(size > 0, f"`model.attention.state_size` must be positive, not {size}.")
-        inner, self.lookback = spec.heads * spec.head_dim, conv_size - 1
+        require(
+            sizes.get("key_dim") in (None, size),
+            "`model.attention.state_size` and `model.attention.key_dim` name one size. Give one of them.",
+        )
+        heads, inner, self.lookback = self.spec.heads, self.value_width, conv_size - 1
         self.to_query = nn.Linear(spec.width, size, bias=False)
         self.to_key = nn.Linear(spec.width, size, bias=False)
         self.to_value = nn.Linear(spec.width, inner, bias=False)
         self.query_conv = ShortConv(size, conv_size, bias=True)
         self.key_conv = ShortConv(size, conv_size, bias=True)
         self.value_conv = ShortConv(inner, conv_size, bias=True)
-        self.to_step = nn.Linear(spec.width, spec.heads, bias=False)
-        self.decay = Decay(spec.heads)
-        self.skip = nn.Parameter(torch.ones(spec.heads))
+        self.to_step = nn.Linear(spec.width, heads, bias=False)
+        self.decay = Decay(heads)
+        self.skip = nn.Parameter(torch.ones(heads))
         self.gate = nn.Linear(spec.width, inner, bias=False)
         self.norm = RMSNorm(inner, spec.norm_eps)
 

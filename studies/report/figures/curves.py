@@ -10,8 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from lightning_modules.reporting.figures import literal, new_figure
-from studies.report.results import PointResults, SweepResults
-from studies.statistics import mean_interval
+from studies.report.outcome import ACCURACY, PointResults
+from studies.report.results import SweepResults
+from studies.statistics import POSITIVE, SHARE, SHARE_DIFFERENCE, UNLIMITED, Interval, mean_interval
 from studies.style import (
     shade,
     side_legend,
@@ -36,9 +37,10 @@ def draw_loss_curves(results: SweepResults) -> Path | None:
         if validated
         else ("train_loss", "training loss (nats)")
     )
-    curves = {one: _band(results, one, _curves(results, one, key)) for one in points}
+    own, apart = (SHARE, SHARE_DIFFERENCE) if key == ACCURACY.key else (POSITIVE, UNLIMITED)
+    curves = {one: _band(results, one, _curves(results, one, key), own) for one in points}
     gaps = {
-        one: _band(results, one, _gaps(results, one, key))
+        one: _band(results, one, _gaps(results, one, key), apart)
         for one in points
         if validated or results.same_tokens
     }
@@ -77,10 +79,14 @@ def _draw_band(axes: Axes, band: pandas.DataFrame, style: dict[str, Any], label:
     axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(4))
 
 
-def _band(results: SweepResults, one: PointResults, seeds: pandas.DataFrame) -> pandas.DataFrame:
-    """The mean at each step, with Student's interval as in the table."""
+def _band(
+    results: SweepResults, one: PointResults, seeds: pandas.DataFrame, limits: Interval
+) -> pandas.DataFrame:
+    """The mean at each step, with Student's interval."""
     band = pandas.DataFrame({"tokens": _curves(results, one, "tokens").mean(axis=1).reindex(seeds.index)})
-    bounds = [mean_interval(row.dropna().to_numpy()) or (np.nan, np.nan) for _, row in seeds.iterrows()]
+    bounds = [
+        mean_interval(row.dropna().to_numpy(), limits) or (np.nan, np.nan) for _, row in seeds.iterrows()
+    ]
     low, high = np.reshape(bounds, (-1, 2)).T
     band = band.assign(mean=seeds.mean(axis=1), min=seeds.min(axis=1), max=seeds.max(axis=1))
     return band.assign(ci95_low=low, ci95_high=high)

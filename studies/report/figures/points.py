@@ -10,7 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from lightning_modules.reporting.figures import literal, new_figure
-from studies.report.results import BITS, LOSS, PointResults, SweepResults
+from studies.report.outcome import BITS, LOSS, PointResults
+from studies.report.results import SweepResults
+from studies.report.tables import verdict_of
 from studies.statistics import frontier
 from studies.style import (
     Styles,
@@ -38,36 +40,36 @@ def spread_of(one: PointResults, key: str) -> dict[str, Any]:
 
 def draw_differences(results: SweepResults) -> Path | None:
     """The table's differences, with their intervals, each seed, and the verdicts."""
-    gaps = results.comparisons
+    gaps, to_baseline = results.tests, len(results.tests) == len(results.comparisons)
     if not 0 < len(gaps) <= MAX_ROWS:
         return None
     figure, (axes,) = new_figure(size=(7.4, 1.0 + 0.36 * len(gaps)))
     styles, rows = results.styles(), []
     axes.axvline(0, color="0.2", linewidth=1)
-    for place, (one, gap) in enumerate(gaps.items()):
+    for place, ((one, rival), gap) in enumerate(gaps.items()):
         style, (low, high) = styles[one.point.label], gap.interval or (np.nan, np.nan)
         axes.hlines(place, low, high, color=style["color"], linewidth=style["linewidth"])
         axes.plot(gap.mean, place, **style | {"markersize": style["markersize"] + 1.5})
         axes.plot(gap.values, [place + 0.3] * len(gap.values), "|", color="0.45", markersize=5)
         numbers = {"n": len(gap.values), "mean": gap.mean, "ci95_low": low, "ci95_high": high}
-        rows.append({"point": one.point.label, "quantity": results.quantity.key} | numbers | gap.summary())
-    axes.set_yticks(range(len(gaps)), [literal(one.point.label) for one in gaps])
+        names = {"point": one.point.label, "against": rival.point.label, "quantity": results.quantity.key}
+        rows.append(names | numbers | gap.summary())
+    labels = [one.point.label + f" against {rival.point.label}" * (not to_baseline) for one, rival in gaps]
+    axes.set_yticks(range(len(gaps)), list(map(literal, labels)))
     verdicts = axes.secondary_yaxis("right")
-    # With the corrected p-value, since an interval may exclude zero without a verdict.
-    said = [
-        gap.verdict + ("" if gap.p_holm is None else f" (Holm p = {gap.p_holm:.2g})") for gap in gaps.values()
-    ]
-    verdicts.set_yticks(range(len(gaps)), said, fontsize=8)
+    verdicts.set_yticks(range(len(gaps)), list(map(verdict_of, gaps.values())), fontsize=8)
     for side in (axes, verdicts):
         side.tick_params(axis="y", length=0)
         side.spines[["left", "right"]].set_visible(False)
-        for text, one in zip(side.get_yticklabels(), gaps, strict=True):
+        for text, (one, _) in zip(side.get_yticklabels(), gaps, strict=True):
             text.set_fontweight(weight_of(styles[one.point.label]))
     axes.grid(False, axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(6))
     axes.set(
         ylim=(len(gaps) - 0.4, -0.5),
-        xlabel=literal(f"{results.quantity.label}, minus that of {results.baseline}"),
+        xlabel=literal(
+            f"{results.quantity.label}, minus that of {results.baseline if to_baseline else 'the rival'}"
+        ),
     )
     return results.save(figure, pandas.DataFrame(rows), "differences")
 
@@ -92,8 +94,7 @@ def draw_quality_against_cache(results: SweepResults) -> Path | None:
     losses = [*edge["mean"], edge["mean"].iloc[-1]]
     axes.step(sizes, losses, where="post", color="0.65", linewidth=1, label="frontier")
     draw_side_by_side(axes, numbers, results.styles(results.finished, lambda point: point.family))
-    spread = ", with the state spread over the context" if numbers["state_values"].any() else ""
-    axes.set(xlabel=f"cached values per token{spread}", ylabel=quantity.label)
+    axes.set(xlabel=f"bytes of cache and state at {results.context}", ylabel=quantity.label)
     side_legend(axes)
     return results.save(figure, numbers, "quality_against_cache")
 
@@ -117,10 +118,8 @@ def draw_side_by_side(axes: Axes, numbers: pandas.DataFrame, styles: Styles, lab
 
 
 def _cache_sizes(one: PointResults) -> dict[str, float]:
-    """`size` is the whole cache of a sequence that fills the context, for each of its tokens."""
-    per_token, state = one.point.sizes["cache_values_per_token"], one.point.sizes.get("state_values", 0)
-    size = per_token + state / one.point.settings["data"]["context"] if state else per_token
-    return {"cache_values_per_token": per_token, "state_values": state, "size": size}
+    counts = {key: one.point.sizes[key] for key in ("cache_values_per_token", "state_values", "context")}
+    return counts | {"size": one.cache_bytes}
 
 
 def draw_axes(results: SweepResults) -> Path | None:

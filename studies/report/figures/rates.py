@@ -7,7 +7,8 @@ from pathlib import Path
 import pandas
 
 from lightning_modules.reporting.figures import literal, new_figure
-from studies.report.results import ACCURACY, SweepResults
+from studies.report.outcome import ACCURACY
+from studies.report.results import SweepResults
 from studies.report.trials import Trial
 from studies.style import (
     weight_of,

@@ -7,7 +7,8 @@ import pandas
 
 from lightning_modules.reporting.figures import literal, new_figure
 from studies.report.figures.points import draw_side_by_side
-from studies.report.results import ACCURACY, SweepResults
+from studies.report.outcome import ACCURACY
+from studies.report.results import SweepResults
 from studies.style import (
     dodged,
     side_legend,
@@ -24,11 +25,18 @@ def draw_recall(results: SweepResults) -> Path | None:
     if not results.finished:
         return None
     numbers = pandas.DataFrame(
-        {"point": one.point.label, "line": line(one.point), "seed": seed, "accuracy": run[ACCURACY.key]}
-        | {key: run["data"][key] for key in ("pairs", "chance", "plateau")}
-        | {"size": run["cache_values_per_token"] * run["data"]["context"] + run["state_values"]}
+        {
+            "point": one.point.label,
+            "line": line(one.point),
+            "seed": seed,
+            "accuracy": accuracy,
+            "pairs": pairs,
+        }
+        | {"chance": one.summaries[seed]["data"]["chance"], "plateau": 1 / pairs}
+        | {"context": one.point.sizes["context"], "size": one.cache_bytes}
         for one in results.finished
-        for seed, run in one.summaries.items()
+        for pairs, by_seed in one.recalls.items()
+        for seed, accuracy in by_seed.items()
     )
     figure, (by_pairs, by_size) = new_figure(2, size=(4.8, 3.6), same_scale=True)
     styles = results.styles(results.finished, line)
@@ -54,6 +62,6 @@ def draw_recall(results: SweepResults) -> Path | None:
     draw_side_by_side(
         by_size, hardest.agg(mean="mean", low="min", high="max").reset_index(), styles, labelled=False
     )
-    by_size.set(xlabel=f"cache and state of a sequence with {pairs[-1]} pairs (values)")
+    by_size.set(xlabel=f"bytes of cache and state with {pairs[-1]} pairs ({numbers['context'].max()} tokens)")
     side_legend(by_pairs)
     return results.save(figure, numbers, "recall")

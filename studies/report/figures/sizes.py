@@ -9,7 +9,8 @@ from matplotlib.ticker import EngFormatter, LogLocator
 from lightning_modules.reporting.figures import literal, new_figure
 from studies.report.compute import Ladder, flops_of, line_of
 from studies.report.figures.points import spread_of
-from studies.report.results import LOSS, SweepResults
+from studies.report.outcome import LOSS
+from studies.report.results import SweepResults
 from studies.report.scaling import Scaling
 from studies.style import (
     dodged,

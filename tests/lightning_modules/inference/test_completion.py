@@ -17,7 +17,7 @@ from tests.runs import stories, summary
 def test_streamed_pieces_add_up_to_the_text_cut_at_its_first_stop():
     # An untrained byte-level model, so that characters arrive in halves.
     tokenizer = Tokenizer.train([stories(20, seed=0)], 280)
-    decoder = Decoder(Architecture(Recipe.parse("mqa"), 280, Shape(layers=1, width=16)))
+    decoder = Decoder(Architecture(Recipe.parse("mqa"), 280, Shape(layers=1, width=16), init="fan_in"))
     generator, prompt, stopped = random.Random(0), encode_prompt(tokenizer, "naïve"), 0
     for seed in range(25):
         sampling = Sampling(temperature=2.0, seed=seed)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -16,17 +17,18 @@ from studies.sweep.plan import Plan, Point
 from tests.runs import summary
 
 
-def made_up(folder, entries, references=None):
+def made_up(folder, entries, references=None, **plan):
     """A sweep's folder from (arm, axes, parameters, tokens, losses by seed)."""
     points = []
     for number, (arm, axes, size, tokens, losses) in enumerate(entries):
         sizes = {"layers": 2, "width": 64, "head_dim": 16, "ffn_width": 64 * axes.get("shape.ffn_ratio", 4)}
         sizes |= {"params_non_embedding": size, "params_lookup": 1, "cache_values_per_token": 8 + number}
+        sizes |= {"params_total": size + 1, "state_values": 0}
         point = Point(
             arm,
             axes,
             {"model": {"attention": {"name": "mha"}}, "trainer": {"max_steps": tokens}},
-            sizes | {"flops_per_token": 6 * size},
+            sizes | {"causal_flops_per_token": 6 * size, "cache_bytes": 512 * (1 + number), "context": 16},
             tokens,
             reference=references[number] if references else 0,
         )
@@ -35,7 +37,7 @@ def made_up(folder, entries, references=None):
             (run := folder / points[-1].runs[seed]).mkdir(parents=True)
             found = {"val_loss": loss, "val_ppl": math.exp(loss), "val_tokens": 10, "device": "cpu"}
             (run / "summary.json").write_text(json.dumps(found | {"precision": "32", "kernel": "sdpa"}))
-    Plan(points, points[0].arm, None, False).save(folder)
+    Plan(points, points[0].arm, **plan).save(folder)
     return write_report(folder)
 
 
@@ -48,16 +50,37 @@ def test_three_seeds_take_students_t_and_one_has_no_interval():
 
 @pytest.mark.usefixtures("unrendered")
 def test_noise_is_not_read_as_a_win(tmp_path):
-    arms = {"base": [3.0, 3.2, 3.4], "lucky": [2.9, 3.21, 3.3], "paired": [2.99, 3.189, 3.391], "once": [2.0]}
+    arms = {"base": [3.0, 3.2, 3.4], "lucky": [2.9, 3.21, 3.3], "paired": [2.7, 2.889, 3.091], "once": [2.0]}
     report = made_up(tmp_path, [(arm, {}, 100, 10, losses) for arm, losses in arms.items()])
     assert report.finding == (
-        "Against base, at 95% confidence, validation loss is lower for paired (-0.010); no difference "
-        "was found for lucky; one seed gives no interval for once."
+        "Against base, at 95% confidence, validation loss is lower for paired (-0.307); validation loss is "
+        "within 0.17 for lucky; one seed gives no interval for once."
     )
     page = (tmp_path / "report.html").read_text()
     assert page.index(report.finding) < page.index("<table")
     assert 'src="data:image/png' in page
     assert "http" not in page.replace(page[page.index("data:image") : page.rindex("</figure>")], "")
+
+
+@pytest.mark.usefixtures("drafts")
+def test_the_report_opens_with_the_users_attention_against_each_rival(tmp_path):
+    offsets = {"mha": 0.0, "gqa": 0.2, "mine": 0.1, "mla": 0.101}
+    noise = np.random.default_rng(0).normal(0, 0.002, (4, 3))
+    entries = [
+        (arm, {}, 100, 10, 3 + up + own) for (arm, up), own in zip(offsets.items(), noise, strict=True)
+    ]
+    report = made_up(tmp_path, entries, highlight=["mine"])
+    against = summary(tmp_path)["points"][2]["against"]
+    assert [one["verdict"] for one in against.values()] == ["higher", "lower", "within"]
+    bound = re.fullmatch(
+        r"mine has lower validation loss than gqa, and a smaller cache than mla, but higher validation loss "
+        r"than mha, and a larger cache than mha and gqa; it is within (\S+) of mla in validation loss\.",
+        report.finding,
+    )[1]
+    assert 1 <= float(bound) / max(map(abs, against["mla"]["delta_ci95"])) < 1.1
+    answer, *_ = report.tables
+    assert answer.columns == ["", "validation loss (nats)", "cache at 16 tokens", "parameters"]
+    assert [row[2] for row in answer.rows] == ["1.54 kB", "3.00x", "1.50x", "0.75x"]
 
 
 def test_the_interval_of_an_exponent_covers_the_truth():

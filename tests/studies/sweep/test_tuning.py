@@ -8,7 +8,7 @@ import yaml
 
 from studies.sweep.plan import Plan
 from studies.sweep.sections import Tuning
-from studies.sweep.tuning import search
+from studies.sweep.tuning import interpolated, search
 from tests.runs import summary, weights
 from tests.studies.sweep.files import written
 
@@ -40,9 +40,9 @@ def test_an_arm_that_only_has_lower_rates_loses_until_it_is_tuned(lightning, tin
     lightning(*written(arms, seeds=[0, 1, 2]), *flags)
     assert summary("out")["points"][1]["verdict"] == "higher"
 
-    lightning(*written(arms, seeds=[0, 1, 2], tune={"factors": [0.25, 1, 4]}), *flags)
+    lightning(*written(arms, seeds=[0, 1, 2], tune={"factors": [0.25, 1, 4], "interpolate": False}), *flags)
     base, slow = summary("out")["points"]
-    assert (slow["verdict"], slow["delta_mean"]) == ("no difference found", 0)
+    assert (slow["verdict"], slow["delta_mean"]) == ("within", 0)
     assert (slow["lr_factor"], slow["lr_at_edge"]) == (4 * base["lr_factor"], False)
 
     point = Plan.load(Path("out")).points[0]
@@ -51,6 +51,17 @@ def test_an_arm_that_only_has_lower_rates_loses_until_it_is_tuned(lightning, tin
     reported = summary(f"out/{point.runs[0]}")["data"]["validation_digest"]
     assert reported not in {one["data"]["validation_digest"] for one in trials.values()}
     assert yaml.safe_load(Path("out", point.trials[1], "config.yaml").read_text())["seed_everything"] == 1000
+
+
+@pytest.mark.parametrize("best", [0.8, 1.0, 1.4, 2.7])
+def test_the_best_rate_between_two_of_the_grid_is_found(best):
+    losses = {factor: 4 + 0.07 * math.log2(factor / best) ** 2 for factor in (0.5, 1, 2, 4)}
+    assert interpolated(losses, min(losses, key=losses.get)) == best
+
+
+def test_an_edge_and_a_diverged_neighbour_give_no_parabola():
+    assert interpolated({1: 3, 2: 4, 4: 5}, 1) == 1
+    assert interpolated({1: 4, 2: 3, 4: math.inf}, 2) == 2
 
 
 def test_the_comparison_cannot_use_the_tuning_seed(lightning, tiny):
