@@ -153,7 +153,7 @@ def _carry_out(plan: Plan, folder: Path, options: Any, slurm: Slurm | None) -> i
 
 def _print_plan(plan: Plan) -> None:
     keys = ("layers", "width", "heads", "head_dim", "ffn_width", "params_non_embedding", "params_lookup")
-    sizes = ("non-embedding", "lookup", "cache", "state")
+    sizes = ("non-embedding", "lookup", "cache", "state", "fp32 cache bytes")
     columns = ("point", "seeds", *keys[:5], *sizes, "tokens", "FLOPs of a run")
     rows = [
         [
@@ -162,6 +162,7 @@ def _print_plan(plan: Plan) -> None:
             *map(p.sizes.get, keys),
             p.sizes["cache_values_per_token"],
             p.sizes["state_values"],
+            p.sizes["cache_bytes"],
             p.tokens,
             f"{p.tokens * p.sizes['flops_per_token']:.1e}",
         ]

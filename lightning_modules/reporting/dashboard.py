@@ -26,7 +26,7 @@ def build_workspace(entity: str | None, project: str, layers: int) -> Any:
             line("Training loss", "train_loss"),
         ],
         "Quality against size": [
-            against("Bits per byte against cached values per token", "cache_values_per_token"),
+            against("Bits per byte against the cache's bytes in fp32", "cache_bytes"),
             against("Bits per byte against non-embedding parameters", "params_non_embedding"),
         ],
         "Throughput and optimisation": [

@@ -25,7 +25,7 @@ def draw_position(numbers: pandas.DataFrame, styles: Styles, folder: Path, cavea
             axes.plot(middles, part["mean"], label=literal(str(line)), **style)
             shade(axes, middles, part["low"].astype(float), part["high"].astype(float), style["color"])
         _mark_training(axes, panel["trained_context"], panel["end"].max())
-        axes.set(xlabel="position in the document (tokens)", ylabel=quantity)
+        axes.set(xlabel="position in the passage (tokens)", ylabel=quantity)
         log_axis(axes, [4, panel["end"].max()])
     side_legend(row[0])
     return save_figure(figure, numbers, folder / "position", caveats)

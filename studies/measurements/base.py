@@ -45,7 +45,7 @@ class Measurement:
 
     Attributes:
         settings: Plain data, which the plan stores.
-        alone: Its jobs need the machine to themselves.
+        alone: Its jobs wait until all others have ended, and then run one at a time.
     """
 
     key: str

@@ -44,6 +44,8 @@ class Measuring(Job):
 
 
 class Diversity(Measurement):
+    alone = True  # One job measures all the runs.
+
     @classmethod
     def read(cls, given: Any, origin: str) -> Settings:
         require(given is True, f"{origin} is true or false.")

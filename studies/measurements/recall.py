@@ -13,6 +13,7 @@ from lightning_modules.records.record import differing
 from lightning_modules.reporting.figures import write_csv
 from lightning_modules.settings.plain import as_list, flatten
 from studies.measurements.base import Findings, Measurement, Settings
+from studies.page import Section
 from studies.report.answer import Measure
 from studies.report.evidence import Evidence
 from studies.report.finding import finding
@@ -71,12 +72,16 @@ class Recall(Measurement):
         said = finding(own, None, None)
         section = recall_section(
             own,
-            [said, " ".join(setup(own)[:3])],
+            [said],
             [results_table(own, self.key), rivals_table(own, "recall_rivals")],
         )
         summary, problems = evidence.summary() | {"finding": said}, evidence.problems("recall: ")
         return Findings(
-            [section], {self.key: summary}, problems, evidence.failed, measures=[self._measure(results, own)]
+            [section, Section("", [" ".join(setup(own)[:3])])],
+            {self.key: summary},
+            problems,
+            evidence.failed,
+            measures=[self._measure(results, own)],
         )
 
     def _measure(self, results: SweepResults, own: SweepResults) -> Measure:

@@ -46,6 +46,12 @@ class Measure:
         ours, theirs = self.values.get(one), self.values.get(rival)
         return ours / theirs if ours and theirs else None
 
+    def clause(self, more: bool, one: PointResults, rivals: Sequence[PointResults]) -> str:
+        """With its size, since a verdict may be on a difference that is too small to matter."""
+        sizes = [abs(self.tests[one, r].mean) if self.tests else self.ratio(one, r) or 1 for r in rivals]
+        span = " to ".join(dict.fromkeys(_two_digits(size) for size in (min(sizes), max(sizes))))
+        return f"{self.words[more]} ({f'by {span}' if self.tests else f'{span}x'})"
+
     def is_more(self, one: PointResults, rival: PointResults) -> bool | None:
         """None where no difference is established."""
         if self.tests is not None:
@@ -106,7 +112,7 @@ class Answer:
 
     def _trade_off(self, one: PointResults, rivals: list[PointResults]) -> str:
         def named(some: Sequence[PointResults]) -> str:
-            return listed([rival.point.label for rival in some])
+            return "each rival" if len(some) == len(rivals) > 1 else listed([r.point.label for r in some])
 
         def side(better: bool) -> str:
             """Measures that hold against the same rivals share one clause."""
@@ -114,7 +120,7 @@ class Answer:
             for m in self.measures:
                 more = better == m.higher_is_better
                 if some := tuple(rival for rival in rivals if m.is_more(one, rival) is more):
-                    clauses[some].append(m.words[more])
+                    clauses[some].append(m.clause(more, one, some))
             return ", and ".join(f"{listed(words)} than {named(some)}" for some, words in clauses.items())
 
         gains, costs, main = side(True), side(False), self.measures[0]
@@ -137,3 +143,7 @@ class Answer:
 
 def _times(ratio: float) -> str:
     return f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.2g}"
+
+
+def _two_digits(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,g}"

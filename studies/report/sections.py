@@ -18,17 +18,17 @@ RANGES = (
 BANDS = "Lines are means over the seeds, and bands are Student's 95% intervals, which are not corrected."
 ANSWER = (
     "Each row below an attention compares it with one rival. A verdict holds at 95% confidence, and "
-    '"within" rules out any larger difference. A cost is a multiple of the rival\'s.'
+    '"within" rules out any larger difference. Sizes and speeds are multiples of the rival\'s.'
 )
 
 
 def sections(evidence: Evidence, problems: Table, note: str, measured: Sequence[Section]) -> list[Section]:
-    """Draws the figures. A section without a figure, a table or a listing is left out."""
+    """Draws the figures. A titled section without a figure, a table or a listing is left out."""
     results = evidence.results
     found = []
     for section in _sections(evidence, problems, note, measured):
         shown = [table for table in section.tables if table.rows]
-        if section.figures or shown or section.listings:
+        if section.figures or shown or section.listings or not section.title:
             found.append(Section(section.title, section.text, section.figures, shown, section.listings))
     # The answer comes first, and then how it came about.
     answer = [Section("", tables=[evidence.answer.table]), Section("", [ANSWER])] if evidence.answer else []
@@ -58,7 +58,7 @@ def _sections(
     yield Section("What the seeds could have shown", [power], tables=[tables.power_table(results)])
     if evidence.trials:
         tuned = (
-            "Each panel shows one point's tuning runs, with the baseline's in grey and a ring around the "
+            "Each panel shows one point's tuning runs, with the baseline's in grey and a dotted line at the "
             "chosen factor. They have their own seed and validation data, so their values are not those of "
             "the results."
         )

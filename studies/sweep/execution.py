@@ -92,9 +92,11 @@ def _keep_users_plan(folder: Path) -> None:
 
 
 def _next_round(plan: Plan, folder: Path, tried: set[Path]) -> tuple[list[Job], bool] | None:
-    """The jobs that can start, and whether they need the machine to themselves. Training comes first."""
+    """The jobs that can start, and whether they must run alone. Training comes first."""
     stages = [(training_jobs(plan, folder, folder.resolve().name), False)]
-    for jobs, alone in stages + [(one.jobs(plan, folder), one.alone) for one in measurements_of(plan)]:
+    stages += [(one.jobs(plan, folder), one.alone) for one in measurements_of(plan)]
+    for alone in (False, True):
+        jobs = [job for some, kind in stages if kind == alone for job in some]
         # Points that are the same experiment share their jobs.
         if due := {job.folder: job for job in jobs if job.folder not in tried and not job.state.is_final}:
             return list(due.values()), alone

@@ -186,4 +186,9 @@ def spelled(value: Any) -> str:
         return "+".join(f"{one['class_path']}({spelled(one.get('init_args', {}))})" for one in value)
     if isinstance(value, Mapping):
         return ",".join(f"{key}:{spelled(inner)}" for key, inner in value.items())
-    return value if isinstance(value, str) else json.dumps(value)
+    # A product of rates has noise in its last digits.
+    return (
+        value
+        if isinstance(value, str)
+        else json.dumps(float(f"{value:.15g}") if type(value) is float else value)
+    )

@@ -18,10 +18,11 @@ MAX_PANELS, COLUMNS = 24, 4
 
 
 def draw_learning_rates(results: SweepResults, trials: Sequence[Trial]) -> Path | None:
-    """A panel for each point, with its baseline in grey. A ring marks the factor that was chosen."""
+    """A panel for each point, with its baseline in grey. A dotted line marks the factor that was chosen."""
     numbers = pandas.DataFrame(
         {"point": one.of.point.label, "factor": one.factor, "state": one.state.name, "value": one.value}
         | {"quantity": one.criterion, "chosen": one.factor == one.of.point.lr_factor}
+        | {"lr_factor": one.of.point.lr_factor}
         for one in trials
     )
     measured = [trial for trial in trials if trial.value is not None]
@@ -34,10 +35,11 @@ def draw_learning_rates(results: SweepResults, trials: Sequence[Trial]) -> Path 
     name = "accuracy" if measured[0].criterion == ACCURACY.key else "loss (nats)"
     for place, (axes, one) in enumerate(zip(row, results.points, strict=False)):
         own, theirs = (curves[point.point.label] for point in (one, results.reference(one)))
-        style, chosen = styles[one.point.label], own[own["chosen"]]
+        style = styles[one.point.label]
         axes.plot(theirs["factor"], theirs["value"], color="0.7", linewidth=1)
         axes.plot(own["factor"], own["value"], **style)[0].set_linestyle("-")
-        axes.plot(chosen["factor"], chosen["value"], "o", markersize=13, markerfacecolor="none", color="0.2")
+        if one.point.lr_factor:
+            axes.axvline(one.point.lr_factor, color="0.2", linestyle=":", linewidth=1)
         axes.set_title(literal(one.point.label), fontsize=9, fontweight=weight_of(style))
         axes.set(xscale="log", xlim=(factors[0] / 1.3, factors[-1] * 1.3), ymargin=0.1)
         axes.set(xlabel="factor on the peak rates", ylabel="" if place % columns else f"tuning {name}")
