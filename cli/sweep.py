@@ -10,7 +10,7 @@ from cli.process import is_the_command
 from datamodules.cluster import Slurm
 from datamodules.progress import say
 from lightning_modules.experiment.run_folder import RunFolder
-from lightning_modules.migrations.comparisons import first_template
+from lightning_modules.migrations.comparisons import first_template, in_first_order
 from studies.report.report import Report, compare_runs, write_report
 from studies.sweep.comparison import DEFAULT_RIVALS, comparison
 from studies.sweep.comparison_file import ComparisonFile
@@ -64,7 +64,7 @@ def compare_command(arguments: list[str]) -> int:
     given = options.attentions, options.against, options.config, flags, options.seeds, options.plugin
     content, folder = comparison(*given), RunFolder.at(options.run_dir, "compare")
     folder.require_unused_or("points")
-    stored = ComparisonFile(comparison(*given, template=first_template), folder.path)
+    stored = ComparisonFile(in_first_order(comparison(*given, template=first_template)), folder.path)
     file = stored if stored.was_written else ComparisonFile(content, folder.path)
     edited = file.edited()
     plan = _plan(

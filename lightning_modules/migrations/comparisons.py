@@ -3,6 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+FIRST_ORDER = (
+    *("base", "set", "seeds", "baseline", "match", "arms", "diversity", "tune", "evaluate", "bench"),
+    *("recall", "highlight", "convert"),
+)
+
+
+def in_first_order(content: Mapping[str, Any]) -> dict[str, Any]:
+    """A file is known by a digest of its text."""
+    return {key: content[key] for key in (*FIRST_ORDER, *content) if key in content}
+
 
 def first_template(given: Mapping[str, Any]) -> dict[str, Any]:
     """A config with a sweep's keys replaced the default one."""

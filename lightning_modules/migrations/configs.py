@@ -33,12 +33,8 @@ MOVED_CLASSES = {
 # What a rate or a vocabulary of None meant.
 RATES, VOCABULARY = {"muon": 0.015, "adamw": 0.004}, 2048
 FIRST_WEIGHTS = "fan_in"
-# The recurrent layers' arguments that format 1 did not have, with the values that stand for its sizes.
-LATER_ARGUMENTS = dict.fromkeys(("heads", "key_dim", "value_dim")) | {
-    "expand_k": 1.0,
-    "expand_v": 1.0,
-    "output_gate": True,
-}
+# The recurrent layers' arguments that format 1 did not have.
+LATER_SIZES = {"heads", "key_dim", "value_dim", "expand_k", "expand_v"}
 SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 # The roles of format 1's settings. All others define the experiment.
@@ -83,8 +79,9 @@ def upgraded_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_first_stored(attention: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the later arguments that change nothing, so that a digest of it stays the same."""
-    found = {key: value for key, value in attention.items() if (key, value) not in LATER_ARGUMENTS.items()}
+    """Without the later arguments, so that a digest of it stays the same."""
+    later = {*LATER_SIZES, "output_gate"} if attention.keys() >= LATER_SIZES else set()
+    found = {key: value for key, value in attention.items() if key not in later}
     return found | ({LAYERS: list(map(as_first_stored, found[LAYERS]))} if is_hybrid(found["name"]) else {})
 
 

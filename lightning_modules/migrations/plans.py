@@ -47,7 +47,8 @@ def _upgraded(old: Mapping[str, Any]) -> dict[str, Any]:
 
 def _completed(point: dict[str, Any]) -> dict[str, Any]:
     settings = point["settings"] | {"model": {"init": FIRST_WEIGHTS, **point["settings"]["model"]}}
-    context = point["tokens"] // (settings["trainer"]["max_steps"] * settings["data"]["batch_size"])
+    data, per_step = settings["data"], point["tokens"] // settings["trainer"]["max_steps"]
+    context = data.get("context") or per_step // data.get("batch_size", 1)
     return point | {"settings": settings, "sizes": with_later_sizes(point["sizes"], settings, context)}
 
 

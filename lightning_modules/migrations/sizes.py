@@ -10,6 +10,7 @@ from lightning_modules.checkpoints.settings import is_built_in
 
 # Set among the sizes whose bytes assume that a plugin caches floating-point values.
 ESTIMATED = "cache_estimated"
+SOFTMAX = {"name": "mha", "rope_fraction": 0.0}  # It takes heads of any size.
 
 
 def with_later_sizes(sizes: Mapping[str, int], settings: Mapping[str, Any], context: int) -> dict[str, int]:
@@ -19,8 +20,9 @@ def with_later_sizes(sizes: Mapping[str, int], settings: Mapping[str, Any], cont
         return found
     model, per_token = settings["model"], found["cache_values_per_token"]
     entries = entries_of(model["attention"]) or [model["attention"]]
-    known = [one if is_built_in(one) else "mha" if per_token else "linear" for one in entries]
+    known = [one if is_built_in(one) else SOFTMAX if per_token else "linear" for one in entries]
     shape, groups = Shape(**model.get("shape", {})), LayerGroups(**model.get("layer_groups", {}))
+    groups = groups if groups.share == "cache" else LayerGroups()  # A stand-in lacks a plugin's submodules.
     network = Architecture(Recipe.parse(known), 1, shape, groups, model.get("window"))
     counted = describe(network, context)
     masked = counted.flops_per_token - counted.causal_flops_per_token

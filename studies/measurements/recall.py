@@ -22,6 +22,7 @@ from studies.report.results import SweepResults
 from studies.report.sections import recall_section
 from studies.report.setup import setup
 from studies.report.tables import results_table, rivals_table
+from studies.report.wording import listed
 from studies.sweep.file import Arm, SweepFile, read_seeds, read_settings, require_sound
 from studies.sweep.plan import PAIRS, Plan, Point, axis_name, spelled
 from studies.sweep.planning import make_plan
@@ -95,9 +96,11 @@ class Recall(Measurement):
             if one in twin and rival in twin and (gap := own.tests.get((twin[one], twin[rival])))
         }
         values = {one: theirs.mean(ACCURACY.key) for one, theirs in twin.items()}
+        stuck = listed([one.point.label for one, theirs in twin.items() if theirs.on_plateau])
+        caveat = stuck and f"Recall runs of {stuck} are still on the plateau, and may only need more steps"
         pairs = own.points[-1].point.axes.get(PAIRS)
         title = "recall" + (f" of {spelled(pairs)} pairs" if pairs else "")
-        return Measure(title, ("lower recall", "higher recall"), values, True, tests=tests)
+        return Measure(title, ("lower recall", "higher recall"), values, True, tests=tests, caveat=caveat)
 
 
 MEASUREMENT = Recall
@@ -170,6 +173,11 @@ def _keys_of(arm: Arm) -> Iterator[str]:
 def _mechanism(point: Point, carried: Sequence[str]) -> dict[str, Any]:
     settings, flat = point.settings, flatten(point.settings)
     model = {key: settings["model"][key] for key in MECHANISM if key in settings["model"]}
+    # A stored model's rule for first weights says nothing of how a new network should start.
+    if settings["model"].get("init") and not (
+        settings["model"].get("pretrained") or settings["model"].get("source")
+    ):
+        model["init"] = settings["model"]["init"]
     further = {
         key: settings["trainer"]["callbacks"] if key == "trainer.callbacks" else flat[key] for key in carried
     }

@@ -25,6 +25,7 @@ class Measure:
     Attributes:
         words: For less of it and for more, as in "a smaller cache".
         ranges: Of a cost that is timed. Two that overlap count as equal.
+        caveat: A sentence that must stand beside it, without its full stop.
     """
 
     title: str
@@ -34,6 +35,7 @@ class Measure:
     shown: Callable[[float], str] = "{:.3f}".format
     tests: Tests | None = None
     ranges: Mapping[PointResults, Interval] = field(default_factory=dict)
+    caveat: str = ""
 
     def cell(self, one: PointResults, rival: PointResults) -> str:
         if self.tests is None:
@@ -108,7 +110,8 @@ class Answer:
     @property
     def trade_off(self) -> str:
         """A sentence for each point, without its last full stop."""
-        return ". ".join(self._trade_off(one, rivals) for one, rivals in self.rivals.items())
+        said = [self._trade_off(one, rivals) for one, rivals in self.rivals.items()]
+        return ". ".join([*said, *(measure.caveat for measure in self.measures if measure.caveat)])
 
     def _trade_off(self, one: PointResults, rivals: list[PointResults]) -> str:
         def named(some: Sequence[PointResults]) -> str:

@@ -13,6 +13,7 @@ from decoder import Shape
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.gate import check_plugin
 from lightning_modules.experiment.recording import record_of, record_without_inputs
+from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.runs import check_settings
 from lightning_modules.experiment.stages import set_up_data
 from lightning_modules.records.caveats import UNCHECKED
@@ -35,12 +36,13 @@ def make_plan(sweep: SweepFile, folder: Path | None, accelerator: str = "auto") 
         accelerator: That of the runs that name none.
     """
     measurements, earlier = asked_in(sweep), Plan.begun_in(folder)
+    begun_with = _first_weights(earlier, folder)
     places = [(arm, axes) for arm in sweep.arms for axes in sweep.grid(arm)]
     # One device unless more are asked for: the others are there for other runs.
     flags = [
         "--trainer.devices=1",
         f"--trainer.accelerator={accelerator}",
-        *(f"--{INIT}={rule}" for rule in _first_weights(earlier)),
+        *(f"--{INIT}={rule}" for rule in begun_with),
         *(f"--config={one}" for one in sweep.base),
     ]
     made: dict[str, Experiment] = {}
@@ -68,7 +70,7 @@ def make_plan(sweep: SweepFile, folder: Path | None, accelerator: str = "auto") 
         for point, cell, experiment in zip(points, cells, experiments, strict=True)
     ]
     own = [one.config[INIT] for one in experiments if not one.model.predecessor and INIT not in sweep.shared]
-    for rule in _first_weights(earlier).intersection(own):
+    for rule in begun_with.intersection(own):
         say(
             f"{folder} was begun with --{INIT}={rule}, which its new runs take too. To train all again under "
             f"today's default, which is fairer to recurrent layers, pass --{INIT}={LayerSpec.init}."
@@ -81,9 +83,15 @@ def make_plan(sweep: SweepFile, folder: Path | None, accelerator: str = "auto") 
     return plan
 
 
-def _first_weights(earlier: Plan | None) -> set[str]:
+def _first_weights(earlier: Plan | None, folder: Path | None) -> set[str]:
     """The rule that a sweep began with, if it had one for all its points, and that is not the default."""
-    rules = {point.settings["model"].get("init") for point in earlier.points} if earlier else set()
+    runs = folder.glob("*/*-seed*") if folder else ()  # They tell where the plan is lost.
+    configs = (
+        [one.settings for one in earlier.points]
+        if earlier
+        else [RunFolder(run).read_config() for run in runs]
+    )
+    rules = {config["model"].get("init") for config in configs if config}
     return rules - {None, LayerSpec.init} if len(rules) == 1 else set()
 
 

@@ -33,7 +33,7 @@ def test_describe_gives_the_papers_cache_sizes(lightning):
 )
 def test_packaged_parts_combine_with_the_quickstart(lightning, name):
     found = described(lightning, "--config=quickstart", f"--config={name}", "--data.vocab_size=2048")
-    expected = name.removeprefix("attention/") if "attention" in name else "mha"
+    expected = name.removeprefix("attention/").removesuffix("_paper") if "attention" in name else "mha"
     assert found["attention"] == {"hybrid": "3xgated_deltanet+gqa"}.get(expected, expected)
 
 

@@ -107,7 +107,8 @@ def test_a_pass_that_fails_leaves_the_state_and_the_inputs(settings, cached):
 def test_the_allocated_bytes_do_not_grow_with_the_context(variant):
     decoder = tiny_decoder(variant)
     # Linear attention has one more channel, for its denominator.
-    state = HEADS * HEAD_DIM * (HEAD_DIM + (variant["name"] == "linear"))
+    keys = variant.get("heads", HEADS) * variant.get("key_dim", HEAD_DIM)
+    state = keys * (variant.get("value_dim", HEAD_DIM) + (variant["name"] == "linear"))
     expected = 2 * (state + decoder.blocks[0].attention.lookback * WIDTH)
     for length in (5, 300):
         cache = decoder.new_cache(10**12)

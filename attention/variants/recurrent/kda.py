@@ -32,8 +32,8 @@ class KimiDeltaAttention(DeltaNet):
 
     def __init__(self, spec: LayerSpec, conv_size: int = 4, **sizes: Any) -> None:
         super().__init__(spec, conv_size, **sizes)
-        self.to_step = low_rank(self.spec, self.key_size)
-        self.decay = Decay(self.spec.heads, self.key_size)
+        self.to_step = low_rank(self.spec, self.key_dim)
+        self.decay = Decay(self.spec.heads, self.key_dim)
         self.gate = self.gate and low_rank(self.spec, self.spec.head_dim)
 
     def memory(self, x: Tensor, tokens: Tokens) -> Memory:

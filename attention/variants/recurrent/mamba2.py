@@ -38,7 +38,7 @@ class Mamba2(Sized):
         self, spec: LayerSpec, state_size: int | None = None, conv_size: int = 4, **sizes: Any
     ) -> None:
         super().__init__(spec, **sizes)
-        self.state_size = size = self.key_size if state_size is None else state_size
+        self.state_size = self.key_dim = size = self.key_dim if state_size is None else state_size
         require(size > 0, f"`model.attention.state_size` must be positive, not {size}.")
         require(
             sizes.get("key_dim") in (None, size),

@@ -39,9 +39,10 @@ class Sized(Recurrent):
         heads = heads or spec.heads
         share = spec.heads * spec.head_dim / heads
         super().__init__(replace(spec, heads=heads, head_dim=value_dim or math.ceil(expand_v * share)))
-        self.key_size = key_dim or math.ceil(expand_k * share)
-        self.key_width, self.value_width = heads * self.key_size, heads * self.spec.head_dim
+        self.heads, self.value_dim = heads, self.spec.head_dim
+        self.key_dim = key_dim or math.ceil(expand_k * share)
+        self.key_width, self.value_width = heads * self.key_dim, heads * self.value_dim
 
     def split_keys(self, t: Tensor) -> Tensor:
         """Reshape `[..., n * key_dim]` to `[..., n, key_dim]`."""
-        return torch.unflatten(t, -1, (-1, self.key_size))
+        return torch.unflatten(t, -1, (-1, self.key_dim))

@@ -132,7 +132,9 @@ def test_unusable_files_are_named(saved, folder):
 def test_training_continues_from_a_folder(saved, folder, lightning, tiny):
     rope = LLAMA_3_2 | {"rope_theta": 100.0, "original_max_position_embeddings": 16}
     reference = saved("qwen2", rope_parameters=rope, max_window_layers=1, **WINDOWED)
-    flags = [flag for flag in tiny if not flag.startswith(("--model.shape", "--data.vocab_size"))]
+    flags = [
+        flag for flag in tiny if not flag.startswith(("--model.shape", "--model.init", "--data.vocab_size"))
+    ]
     lightning("validate", *flags, f"--model.pretrained={folder}", "--run_dir=before")
     lightning("fit", *flags, f"--model.pretrained={folder}", "--run_dir=after")
     assert summary("after")["val_loss"] < summary("before")["val_loss"]

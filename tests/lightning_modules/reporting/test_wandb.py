@@ -45,7 +45,7 @@ def test_every_metric_that_the_dashboard_names_is_in_the_offline_file(lightning,
         "attention_max_logit/layer_0",
     } < logged
     assert logged <= run.keys
-    assert "cache_values_per_token" in configured
+    assert "cache_bytes" in configured
     assert {key: run.config[key] for key in configured} == {key: summary("first")[key] for key in configured}
     assert (run.name, run.group, run.x_axes["*"]) == ("mla-first", "mla", "tokens")
     losses = [(row["tokens"], row["train_loss"]) for row in run.history if "train_loss" in row]

@@ -29,16 +29,16 @@ def test_position_gives_the_losses_of_transformers(lightning, llama):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     opening = tokenizer.eos_token_id if tokenizer.bos_token is None else tokenizer.bos_token_id
-    ids = torch.tensor(
-        [[opening, *tokenizer.encode(text, add_special_tokens=False)[:70]] for text in documents]
-    )
+    tokens = [tokenizer.encode(text, add_special_tokens=False) for text in documents]
+    ids = torch.tensor([[opening, *one[n * 70 :][:70]] for one in tokens for n in range(len(one) // 70)])
     with torch.no_grad():
         logits = transformers.AutoModelForCausalLM.from_pretrained(llama)(ids[:, :-1]).logits
     losses = torch.nn.functional.cross_entropy(logits.mT, ids[:, 1:], reduction="none").numpy()
     np.testing.assert_allclose([one["losses"] for one in samples()], losses, atol=1e-4)
 
     found = summary("out")["results"][str(llama)]["position"]
-    assert (found["examples"], found["trained_context"]) == (5, 48)
+    assert (found["examples"], found["trained_context"]) == (len(ids), 48)
+    assert len(ids) > len(documents)
     assert found["loss_beyond"] == pytest.approx(losses[:, 48:].mean(), abs=1e-5)
     for one in found["bins"]:
         assert one["loss"] == pytest.approx(losses[:, one["start"] : one["end"]].mean(), abs=1e-5)

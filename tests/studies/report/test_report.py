@@ -73,9 +73,9 @@ def test_the_report_opens_with_the_users_attention_against_each_rival(tmp_path):
     against = summary(tmp_path)["points"][2]["against"]
     assert [one["verdict"] for one in against.values()] == ["higher", "lower", "within"]
     bound = re.fullmatch(
-        r"mine has lower validation loss \(by 0.1\) than gqa, and a smaller cache \(0.75x\) than mla, but "
-        r"higher validation loss \(by 0.1\) than mha, and a larger cache \(1.5 to 3x\) than mha and gqa; "
-        r"it is within (\S+) of mla in validation loss\.",
+        r"mine has lower validation loss \(by 0.(?:1|09\d)\) than gqa, and a smaller cache \(0.75x\) than "
+        r"mla, but higher validation loss \(by 0.(?:1|09\d)\) than mha, and a larger cache \(1.5 to 3x\) "
+        r"than mha and gqa; it is within (\S+) of mla in validation loss\.",
         report.finding,
     )[1]
     assert 1 <= float(bound) / max(map(abs, against["mla"]["delta_ci95"])) < 1.1

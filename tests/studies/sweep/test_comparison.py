@@ -145,3 +145,10 @@ def test_a_second_comparison_trains_only_its_own_runs(lightning, tiny, unrendere
     Path("other.txt").write_text(stories(120, seed=4))
     other = ["compare", LATENT, *flags, "--data.source=other.txt", "--reuse=first", "--run_dir=third"]
     assert "Took 1 run" in lightning(*other).err
+
+
+def test_the_same_command_continues_a_comparison_as_version_0_2_began_it(lightning):
+    Path("out").mkdir()
+    Path("out/sweep.yaml").write_bytes(stored := (ROOT / "tests/fixtures/comparison_0.2.yaml").read_bytes())
+    assert "56 runs" in lightning("compare", "forgetting", "--dry_run", "--run_dir=out").out
+    assert Path("out/sweep.yaml").read_bytes() == stored

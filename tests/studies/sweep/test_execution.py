@@ -59,7 +59,7 @@ def test_a_sweep_is_its_fits_with_scipys_paired_intervals(lightning, tiny):
     low, high = stats.ttest_rel(mqa, mha).confidence_interval()
     assert points[1]["delta_ci95"] == pytest.approx([low, high])
     assert (points[1]["n"], points[1]["val_loss_mean"]) == (3, pytest.approx(sum(mqa) / 3))
-    assert ("no difference found" in output) == (low < 0 < high)
+    assert ("is within" in output) == (low < 0 < high)
     assert points[3]["delta_mean"] == pytest.approx(summary("alone")["val_loss"] - mha[1])
     assert (points[3]["model.attention.rank"], points[3]["delta_ci95"]) == (4, None)
     for name in ("loss_curves", "quality_against_cache", "axes"):
