@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torchmetrics import MeanMetric
 
+from datamodules import MQAR
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.reporting.metrics import TextLikelihood
 
@@ -31,7 +32,7 @@ class Recall(DecoderModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._sizes: Sequence[int] = getattr(self._data, "sizes", [0])
+        self._sizes: Sequence[int] = self._data.sizes if isinstance(self._data, MQAR) else [0]
         self.accuracies = nn.ModuleList(MeanMetric("disable").set_dtype(torch.float64) for _ in self._sizes)
 
     def validation_step(self, batch: Any, batch_idx: int = 0) -> None:

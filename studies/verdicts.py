@@ -194,7 +194,11 @@ class Family(Generic[Arm]):
     ) -> dict[tuple[Arm, Arm], Difference]:
         """A pair's variance is the pooled one, or its own if that is larger: its arms may be noisier."""
         known = {
-            arm: {seed: value for seed, value in own.items() if seed in seeds and value is not None}
+            arm: {
+                seed: value
+                for seed, value in own.items()
+                if seed in seeds and value is not None and math.isfinite(value)
+            }
             for arm, own in self.values.items()
         }
         pools, noise, found = self._pools(), dict[frozenset[Arm], tuple[float, int]](), {}

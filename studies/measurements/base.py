@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from lightning_modules.experiment import Experiment
 from studies.measurements import KEYS
 from studies.page import Section
-from studies.report.answer import Measure
+from studies.report.prose.answer import Measure
 from studies.report.results import SweepResults
 from studies.report.scores import RunScores
 from studies.sweep.file import SweepFile

@@ -18,7 +18,7 @@ from studies.bench.figure import draw
 from studies.bench.study import require_precision
 from studies.measurements.base import Findings, Measurement, Settings
 from studies.page import Section, Table
-from studies.report.answer import Measure
+from studies.report.prose.answer import Measure
 from studies.report.results import SweepResults
 from studies.report.tables import table_of, with_interval
 from studies.sweep.file import SweepFile

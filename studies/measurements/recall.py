@@ -14,15 +14,15 @@ from lightning_modules.reporting.figures import write_csv
 from lightning_modules.settings.plain import as_list, flatten
 from studies.measurements.base import Findings, Measurement, Settings
 from studies.page import Section
-from studies.report.answer import Measure
 from studies.report.evidence import Evidence
-from studies.report.finding import finding
 from studies.report.outcome import ACCURACY
+from studies.report.prose.answer import Measure
+from studies.report.prose.finding import finding
+from studies.report.prose.setup import setup
+from studies.report.prose.wording import listed
 from studies.report.results import SweepResults
 from studies.report.sections import recall_section
-from studies.report.setup import setup
 from studies.report.tables import results_table, rivals_table
-from studies.report.wording import listed
 from studies.sweep.file import Arm, SweepFile, read_seeds, read_settings, require_sound
 from studies.sweep.plan import PAIRS, Plan, Point, axis_name, spelled
 from studies.sweep.planning import make_plan

@@ -9,14 +9,14 @@ import pandas
 
 from lightning_modules.experiment.state import FAILED
 from studies.evaluation.settings import POSITION
-from studies.report.answer import Answer, Measure
 from studies.report.compute import Ladder, fit_ladders
-from studies.report.finding import finding
 from studies.report.outcome import ACCURACY
+from studies.report.prose.answer import Answer, Measure
+from studies.report.prose.finding import finding
+from studies.report.prose.setup import setup
 from studies.report.results import SweepResults
 from studies.report.scaling import Scaling, fit_scaling
 from studies.report.scores import RunScores, Scores
-from studies.report.setup import setup
 from studies.report.tables import different_settings, problem_rows
 from studies.report.trials import Trial, read_trials
 

@@ -7,9 +7,9 @@ from studies.report import tables
 from studies.report.evidence import Evidence
 from studies.report.figures import curves, points, rates, recall, sizes
 from studies.report.outcome import ACCURACY
+from studies.report.prose.setup import method, plugin_sources, setup
 from studies.report.results import SweepResults
 from studies.report.scaling import Scaling
-from studies.report.setup import method, plugin_sources, setup
 
 RANGES = (
     "Markers are means over the seeds, and bars span the lowest to the highest seed. Markers that would "

@@ -48,7 +48,6 @@ def studies(looks, noisy=None, gain=0.0, count=1000):
 @pytest.mark.parametrize(("noisy", "most"), [(None, 0.06), ("mla", 0.06), ("mha", 0.06), ("mine", 0.09)])
 def test_arms_that_are_alike_rarely_get_a_verdict(looks, noisy, most):
     false = [any(gap.verdict != WITHIN for gap in found.values()) for found, _ in studies(looks, noisy)]
-    print("RATE", looks is not None, noisy, np.mean(false))
     assert 0 < np.mean(false) <= most
 
 
@@ -58,7 +57,6 @@ def test_a_gain_of_two_deviations_is_found(looks, least):
     hits = [
         found["mine", rival].verdict == LOWER for found, _ in studies(looks, gain=0.05) for rival in RIVALS
     ]
-    print("RATE power", np.mean(hits))
     assert np.mean(hits) >= least
 
 

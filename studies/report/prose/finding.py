@@ -5,12 +5,13 @@ from dataclasses import astuple
 
 from lightning_modules.experiment.state import DIVERGED, FAILED, FINISHED, STOPPED_EARLY
 from lightning_modules.records.caveats import OVERLAP
-from studies.report.answer import Answer
+from lightning_modules.records.record import BASE_WEIGHTS, INIT
 from studies.report.outcome import ACCURACY
+from studies.report.prose.answer import Answer
+from studies.report.prose.wording import listed
 from studies.report.results import SweepResults
 from studies.report.scaling import Scaling
 from studies.report.tables import verdict_of
-from studies.report.wording import listed
 from studies.sweep.plan import axis_name
 from studies.verdicts import HIGHER, LOWER, ONE_SEED, WITHIN
 
@@ -29,7 +30,7 @@ def finding(results: SweepResults, scaling: Scaling | None, answer: Answer | Non
     warning = "".join(f" {listed(labels)}: {said}" for said, labels in points.items())
     if at_edge := [one.point.label for one in results.points if one.point.lr_at_edge]:
         warning += f" The best learning rate may lie beyond those tried for {listed(at_edge)}."
-    return f"{sentence}{_caveat(results)}.{warning}{_unequal_sizes(results)}"
+    return f"{sentence}{_caveat(results)}.{warning}{_unequal_sizes(results)}{_unfair_start(results)}"
 
 
 def _about_arms(results: SweepResults) -> str:
@@ -98,6 +99,22 @@ def _unequal_sizes(results: SweepResults) -> str:
         ]:
             said += f" The {words} are not matched for {listed(far)}."
     return said
+
+
+def _unfair_start(results: SweepResults) -> str:
+    labels = [
+        one.point.label
+        for one in results.finished
+        if one.point.sizes["state_values"]
+        and any(
+            own.settings.get(INIT) == "fan_in" and BASE_WEIGHTS not in own.inputs
+            for own in one.records.values()
+        )
+    ]
+    said = (
+        f" The first weights follow the rule fan_in, which may put {listed(labels)} behind by up to 0.2 nats."
+    )
+    return said if labels else ""
 
 
 def _noise(results: SweepResults, key: str, unit: str) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from studies.page import Table
 from studies.report.outcome import ACCURACY, PointResults, Tests
+from studies.report.prose.wording import listed
 from studies.report.results import SweepResults
 from studies.report.tables import in_bytes, verdict_of
-from studies.report.wording import listed
 from studies.statistics import Interval
 from studies.verdicts import HIGHER, LOWER, Difference
 

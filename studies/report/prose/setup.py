@@ -9,8 +9,8 @@ from lightning_modules.checkpoints.plugin_copy import FOLDER as PLUGIN_FOLDER
 from lightning_modules.records.record import INIT
 from lightning_modules.settings.plain import as_list, flatten
 from studies.report.outcome import ACCURACY, BITS
+from studies.report.prose.wording import listed
 from studies.report.results import SweepResults
-from studies.report.wording import listed
 from studies.sweep.plan import spelled
 from studies.sweep.sizing import MEASURES
 from studies.verdicts import SIDE_SHARE
