@@ -83,9 +83,8 @@ class Architecture:
             Shape(**settings["shape"]),
             LayerGroups(**settings["layer_groups"]),
             settings["window"],
-            settings.get(
-                "init", "fan_in"
-            ),  # transformers gives this an export's settings as they are stored.
+            # transformers gives this an export's settings as they are stored.
+            settings.get("init", "fan_in"),
         )
 
     def to_dict(self) -> dict[str, Any]:

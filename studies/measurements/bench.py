@@ -1,14 +1,13 @@
 """`bench`: each point's speed and memory, timed in turns once nothing else runs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pandas import DataFrame
 
-from attention import ConfigError, require
+from attention import require
 from datamodules.cache import digest
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
@@ -63,13 +62,10 @@ class Speed(Measurement):
         """The points take turns, so any change to one of them times all again."""
         for experiment in experiments:
             require_precision(experiment)
-        with suppress(ConfigError, KeyError):
-            earlier = Plan.load(folder) if folder else plan
-            if (
-                _timed(earlier) == _timed(plan)
-                and earlier.measurements[self.key]["bench"] == self.settings["bench"]
-            ):
-                return self.added_to(plan, folder=earlier.measurements[self.key]["folder"])
+        earlier = Plan.begun_in(folder)
+        stored = earlier.measurements.get(self.key, {}) if earlier else {}
+        if earlier and stored.get("bench") == self.settings["bench"] and _timed(earlier) == _timed(plan):
+            return self.added_to(plan, folder=stored["folder"])
         timed = [(one.label, one.record.digest(one.record.rounding)) for one in plan.points]
         return self.added_to(plan, folder=f"bench/{digest([self.settings, timed])[:10]}")
 

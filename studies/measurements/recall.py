@@ -1,6 +1,7 @@
 """`recall`: each point's mechanism on MQAR, as a sweep of its own."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,6 @@ from studies.page import Section
 from studies.report.evidence import Evidence
 from studies.report.outcome import ACCURACY
 from studies.report.prose.answer import Measure
-from studies.report.prose.finding import finding
 from studies.report.prose.setup import setup
 from studies.report.prose.wording import listed
 from studies.report.results import SweepResults
@@ -67,20 +67,13 @@ class Recall(Measurement):
 
     def findings(self, results: SweepResults) -> Findings:
         own = SweepResults.drafted(results.plan.parts[self.key], results.folder / self.key, results.draft)
-        evidence = Evidence.of(own)
+        evidence = replace(Evidence.of(own), answer=None)  # Its finding is about recall alone.
         write_csv(evidence.table(), results.draft.path / self.key / "results.csv")
-        # Its finding is about recall alone.
-        said = finding(own, None, None)
-        section = recall_section(
-            own,
-            [said],
-            [results_table(own, self.key), rivals_table(own, "recall_rivals")],
-        )
-        summary, problems = evidence.summary() | {"finding": said}, evidence.problems("recall: ")
+        tables = [results_table(own, self.key), rivals_table(own, "recall_rivals")]
         return Findings(
-            [section, Section("", [" ".join(setup(own)[:3])])],
-            {self.key: summary},
-            problems,
+            [recall_section(own, [evidence.finding], tables), Section("", [" ".join(setup(own)[:3])])],
+            {self.key: evidence.summary()},
+            evidence.problems("recall: "),
             evidence.failed,
             measures=[self._measure(results, own)],
         )
@@ -118,16 +111,18 @@ def recall_sweep(
     for arm in sorted(sweep.arms, key=lambda arm: arm.name != sweep.baseline):
         own = read_settings({str(name): one for name, one in overrides.items()}.get(arm.name), origin)
         seeds = read_seeds(given.get("seeds", arm.seeds), origin)
-        distinct = {repr(_mechanism(one, carried)): one for one in points if one.arm == arm.name}.values()
-        for point in distinct:
+        groups = defaultdict(list)
+        for one in (one for one in points if one.arm == arm.name):
+            groups[repr(_mechanism(one, carried))].append(one)
+        distinct = [alike[-1] for alike in groups.values()]
+        for point, alike in zip(distinct, groups.values(), strict=True):
             axes = [key for key in point.axes if len({repr(one.axes[key]) for one in distinct}) > 1]
             place = "".join(f" {axis_name(key)}={spelled(point.axes[key])}" for key in axes)
             new = Arm(
                 arm.name + place, _mechanism(point, carried) | own, seeds, arm.label and arm.label + place
             )
             same = [one.name for one in arms if _without_plugins(one) == _without_plugins(new)]
-            alike = [one for one in points if _mechanism(one, carried) == _mechanism(point, carried)]
-            arms_of |= {one.label: (*same, new.name)[0] for one in alike if one.arm == arm.name}
+            arms_of |= {one.label: (*same, new.name)[0] for one in alike}
             if same:
                 say(f"{new.name} has the mechanism of {same[0]}, so it gets no recall runs of its own.")
                 continue

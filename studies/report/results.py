@@ -146,7 +146,10 @@ class SweepResults(Outcome):
     def _deltas(self) -> dict[str, tuple[str, Tests]]:
         keys = {"delta": LOSS.key, "delta_bpb": BITS.key}
         keys |= {"delta_accuracy": ACCURACY.key} if self.quantity == ACCURACY else {}
-        return {name: (key, self.tests_in(key)) for name, key in keys.items()}
+        return {
+            name: (key, self.tests if key == self.quantity.key else self.tests_in(key))
+            for name, key in keys.items()
+        }
 
 
 def against(one: PointResults, tests: Tests) -> dict[str, dict[str, Any]]:
