@@ -75,7 +75,7 @@ def test_by_default_an_output_starts_at_zero_and_taps_small(variant):
         dict(Decoder(one).named_parameters()) for one in (default, replace(default, init="fan_in"))
     )
     for name, t in ours.items():
-        if name.endswith("attention.out.weight"):
+        if name.endswith("attention.out.weight") and default.attention.name != "eg_mla":
             assert t.abs().max() < 1e-9
         else:
             assert_close(t, before[name] * (0.02 / 0.5 if name.endswith("conv.weight") else 1))
