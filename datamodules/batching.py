@@ -22,6 +22,7 @@ Item = TypeVar("Item")
 Collated = TypeVar("Collated", covariant=True)
 
 FEISTEL_ROUNDS = 8
+MAX_BATCH_SIZE = 2**20
 
 Leg = tuple[int, int]
 """One run's part of the training order: its first draw, and its seed."""
@@ -97,6 +98,10 @@ class BatchLayout:
     accumulation: int = 1
 
     def __post_init__(self) -> None:
+        if self.batch_size > MAX_BATCH_SIZE:
+            raise DataError(
+                f"`data.batch_size` counts sequences, not tokens, and can be {MAX_BATCH_SIZE:,} at most."
+            )
         parts = self.ranks * self.accumulation
         if self.batch_size % parts:
             raise DataError(

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningDataModule
 
 from datamodules.batching import BatchLayout, EvaluationLoader, TrainingLoader, global_seed
 from datamodules.cache import cache_at, digest
-from datamodules.corpus.binary import TokenImport, token_files
+from datamodules.corpus.binary import token_files
 from datamodules.corpus.documents import DocumentUnit
 from datamodules.corpus.held_out import LOSSY_SHARE, Documents
 from datamodules.corpus.mixture import MixedRows, shares_of
@@ -22,8 +22,10 @@ from datamodules.corpus.sources import (
     RemoteFiles,
     Source,
     content_of,
+    require_one_split,
     standard_library,
 )
+from datamodules.corpus.token_import import TokenImport
 from datamodules.corpus.tuning import TuningRows
 from datamodules.corpus.workers import Workers
 from datamodules.errors import DataError, check_settings
@@ -169,7 +171,7 @@ class Corpus(LightningDataModule):
         if self._prepared is None or (training and not self._prepared.train):
             self._prepared = self._preparation(training).prepare()
             self._scored = self._first_part(self._prepared)
-            self._report_overlap(self._prepared)
+            self._report(self._prepared)
         if training:
             self._training_rows()
 
@@ -188,9 +190,8 @@ class Corpus(LightningDataModule):
             summary[f"train_tokens/{number}"] = stream.header.tokens
         if train_digest := self._train_digest():
             overlap = {key: getattr(prepared, key) for key in ("removed_bytes", "validation_overlap")}
-            summary |= {"train_digest": train_digest[:10]} | {
-                k: v for k, v in overlap.items() if v is not None
-            }
+            summary |= {"train_digest": train_digest[:10]} | overlap
+        summary |= {"skipped_rows": prepared.skipped_rows} if prepared.skipped_rows else {}
         summary |= {"lost_share": scored.lost_share} if self.is_lossy else {}
         text = digest([self.fingerprint(), self.context]) if self.tuning_split else scored.validation_digest
         return summary | {"validation_digest": text, "cache": str(prepared.folder)}
@@ -310,6 +311,7 @@ class Corpus(LightningDataModule):
         limits = [limit and math.ceil(share * limit) for share in self._shares] if sources else []
         text = (cache, sources, validation, self.holdout, self.validation_bytes, limits)
         if not any(map(token_files, (*sources, *validation))):
+            require_one_split(sources, validation)
             return Preparation(*text, tokenizer, self.vocabulary(), self.workers)
         if tokenizer is None:
             raise DataError(
@@ -349,12 +351,16 @@ class Corpus(LightningDataModule):
                     "local files with `data.source` and `data.validation`."
                 )
 
-    def _report_overlap(self, prepared: Prepared) -> None:
-        if not (self.validation or self.validation_split) or (self.trainer and self.trainer.global_rank):
+    def _report(self, prepared: Prepared) -> None:
+        if self.trainer and self.trainer.global_rank:
+            return
+        if prepared.skipped_rows:
+            say(f"Skipped {prepared.skipped_rows:,} rows, whose `{self.reading.column}` is empty.")
+        if not (self.validation or self.validation_split):
             return
         if prepared.removed_bytes:
             say(f"Left {prepared.removed_bytes:,} bytes out of training, as they are also validation text.")
-        if (prepared.validation_overlap or 0) >= NOTABLE_OVERLAP:
+        if prepared.validation_overlap >= NOTABLE_OVERLAP:
             say(
                 f"Warning: {prepared.validation_overlap:.0%} of the validation lines also occur inside "
                 "training documents, so the validation loss will be too low. Check `data.validation`."

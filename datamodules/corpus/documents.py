@@ -52,6 +52,18 @@ def from_rows(rows: Iterable[str], rule: DocumentUnit) -> Iterator[Piece]:
 
 
 @dataclass
+class EmptyRows:
+    """Counts the rows without text in the pieces that pass through it. A text file gives no empty piece."""
+
+    count: int = 0
+
+    def __call__(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        for piece in pieces:
+            self.count += not piece.text
+            yield piece
+
+
+@dataclass
 class Cutter:
     """Gives the same documents in pieces of at most `size` characters, without the blank ones.
 

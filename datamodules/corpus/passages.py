@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from datamodules.corpus.documents import Piece, recut
+from datamodules.corpus.documents import EmptyRows, Piece, recut
 from datamodules.corpus.sources import Part, Source
 from datamodules.io.atomic import staged
 
@@ -67,6 +67,7 @@ class Findings(NamedTuple):
     size: int
     samples: dict[str, list[str]]
     blank: bool
+    empty_rows: int
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,8 @@ class Survey:
 
     def read(self, report: Callable[[int], object]) -> Findings:
         samples = [PassageSample(budget, purpose, of_a_part=True) for purpose, budget in self.budgets.items()]
-        size, blank = 0, True
-        for text, _ in passages(self.part.pieces(), self.passage_size):
+        size, blank, empty_rows = 0, True, EmptyRows()
+        for text, _ in passages(empty_rows(self.part.pieces()), self.passage_size):
             for sample in samples:
                 sample.offer(text)
             more = len(text.encode())
@@ -108,7 +109,7 @@ class Survey:
             report(more)
             if self.most is not None and size >= self.most:
                 break
-        return Findings(size, {sample.purpose: sample.texts() for sample in samples}, blank)
+        return Findings(size, {sample.purpose: sample.texts() for sample in samples}, blank, empty_rows.count)
 
     @property
     def _path(self) -> Path:

@@ -25,10 +25,12 @@ class Prepared:
     """Identifies the validation text, whatever the tokenizer."""
     lost_share: float = 0.0
     """Of the validation text's characters, that its tokens do not give back."""
-    removed_bytes: int | None = 0
+    removed_bytes: int = 0
     """Source text kept out of training: the held-out part, and copies of validation text."""
-    validation_overlap: float | None = 0.0
-    """The share of the validation lines that training still holds. None if they were not compared."""
+    validation_overlap: float = 0.0
+    """The share of the validation lines that training still holds."""
+    skipped_rows: int = 0
+    """Those without text, among the rows that were read."""
 
     @property
     def has_text(self) -> bool:

@@ -10,14 +10,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from datamodules.cache import ABOUT, FORMAT, DiskCache, digest
-from datamodules.corpus.documents import Piece, recut
+from datamodules.corpus.documents import END_OF_TEXT, Piece, recut
 from datamodules.corpus.held_out import KEPT_BYTES, first_documents, lost_share, text_digest
 from datamodules.corpus.overlap import Overlap
 from datamodules.corpus.prepared import DOCUMENTS, Prepared, open_entry, token_entry, training_stems
 from datamodules.corpus.shards import Shard, Tokenizing, encoder_of, load_segment
 from datamodules.corpus.sources import HubDataset, Part, Source
-from datamodules.corpus.splitting import CorpusSplit
+from datamodules.corpus.splitting import CorpusSplit, nothing_left
 from datamodules.corpus.token_files import Segment, TokenStream, write_tokens
 from datamodules.corpus.workers import Workers
 from datamodules.errors import DataError
@@ -126,7 +128,9 @@ class Preparation:
             (folder / ABOUT).write_text(json.dumps({"sources": self._names}))
 
         key = [self._text_key, self.vocab_size]
-        return Tokenizer.load(self.cache.entry("tokenizers", key, train, ["tokenizer.json"]))
+        file = self.cache.entry("tokenizers", key, train, ["tokenizer.json"]) / "tokenizer.json"
+        backend = tokenizers.Tokenizer.from_file(str(file))
+        return Tokenizer(backend, backend.get_vocab()[END_OF_TEXT])
 
     def _text_facts(self, folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
         """For an entry that lacks them. Where reading its text again would be slow, that is decoded."""
@@ -155,14 +159,10 @@ class Preparation:
             overlap.runs_left_in.update(*(shard.runs_left_in for _, shard in shards))
             segments = (load_segment(*one) for one in progress("Joining the shards", shards, unit="shard"))
             if not write_tokens(stem, segments, tokenizer.eos_id, len(tokenizer), limit).tokens:
-                which = f" of {self.sources[group[0]].name}" if len(groups) > 1 else ""
-                raise DataError(
-                    f"No training text{which} is left once the validation text is taken out: the source is "
-                    "tiny, repeats itself, or is the validation set. Give `data.source` more text, or "
-                    "`data.validation` other text."
-                )
+                raise nothing_left(self.sources[group[0]] if len(groups) > 1 else None)
+        skipped = {"skipped_rows": self._split.empty_rows.count}
         counts = {"removed_bytes": overlap.removed_bytes, "validation_overlap": overlap.share_left_in}
-        (folder / "overlap.json").write_text(json.dumps(counts if self.sources else {}))
+        (folder / "overlap.json").write_text(json.dumps(skipped | (counts if self.sources else {})))
 
     def _write_validation(self, folder: Path, tokenizer: Tokenizer, encoder: Encoder) -> None:
         content, first = hashlib.sha256(), list[Piece]()

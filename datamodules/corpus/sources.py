@@ -15,6 +15,7 @@ from datamodules.corpus.held_out import Documents
 from datamodules.errors import DataError
 from datamodules.io.compression import format_suffix
 from datamodules.io.delimited import find_dialect
+from datamodules.io.files import other_splits
 from datamodules.io.hub import hub_dataset, hub_errors, require_on_hub
 from datamodules.io.records import Columns, Record, as_text
 from datamodules.io.remote import RemoteFile
@@ -27,6 +28,8 @@ STREAM_HEAD_BYTES = 64_000_000
 STANDARD_LIBRARY_BYTES = 3_000_000
 # Files are grouped into about so many parts, which processes can read side by side.
 PARTS, SMALLEST_PART_BYTES = 64, 16_000_000
+# A column that is empty so often is not the one that was meant.
+MOSTLY_EMPTY, FEWEST_JUDGED_ROWS = 0.9, 10
 
 File = TypeVar("File")
 
@@ -44,13 +47,21 @@ class Reading:
         return Columns((self.column,), "Set `data.column` to the one with the text.", ("id",), only=True)
 
     def texts(self, records: Iterable[Record]) -> Iterator[str]:
+        rows = missing = 0
         for place, values, typed in records:
             found = self.column in values or not (values or typed)
             value = values.get(self.column if found else self.columns.find(values, place))
             try:
-                yield as_text(value)
+                text = as_text(value)
             except ValueError as error:
                 raise DataError(f"{place}: {error}. Repair that row, or check `data.column`.") from None
+            rows, missing = rows + bool(values), missing + bool(values and not text)
+            yield text
+        if rows >= FEWEST_JUDGED_ROWS and missing >= MOSTLY_EMPTY * rows:
+            raise DataError(
+                f"`{self.column}` is empty in {missing:,} of the {rows:,} rows up to {place}. Set "
+                "`data.column` to the one with the text, or remove those rows."
+            )
 
 
 @dataclass(frozen=True)
@@ -230,6 +241,24 @@ def content_of(source: Source, cache: DiskCache) -> str:
     if isinstance(source, RemoteFiles):
         return digest([file.sha256 or file.version for file in source.files])
     return source.name
+
+
+def require_one_split(sources: Sequence[Source], validation: Sequence[Source]) -> None:
+    """A downloaded data set keeps its test split beside its training split."""
+
+    def paths(source: Source) -> list[Path]:
+        if isinstance(source, RemoteFiles):
+            return [Path(file.address) for file in source.files]
+        return list(source.paths) if isinstance(source, Files) else []
+
+    named = {path.resolve() for source in validation for path in paths(source)}
+    for source in sources:
+        for other in other_splits(paths(source)):
+            if other.resolve() not in named:
+                raise DataError(
+                    f"{source.name} holds {other}, which is not meant for training. Give `data.source` only "
+                    "the files to train on, as a list or as a glob such as 'folder/*train*'."
+                )
 
 
 def standard_library(rule: DocumentUnit) -> Files:

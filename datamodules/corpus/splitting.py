@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from datamodules.corpus.documents import Piece, first_bytes
+from datamodules.corpus.documents import EmptyRows, Piece, first_bytes
 from datamodules.corpus.overlap import KnownText, Overlap
 from datamodules.corpus.passages import PASSAGE_CHARACTERS, PassageSample, Survey, passages
 from datamodules.corpus.sources import Source, empty_source, read_sources
 from datamodules.corpus.workers import Workers
+from datamodules.errors import DataError
 from datamodules.progress import progress
 
 SHORTEST_PASSAGE = 256
@@ -28,6 +29,7 @@ class CorpusSplit:
 
     Attributes:
         sizes: The bytes of text that were read of each source.
+        empty_rows: Of both sides.
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class CorpusSplit:
         samples = [self._sample] if sample_bytes else []
         # Whoever brings a validation set has chosen the split: their documents are not edited.
         self.known = KnownText(remove_lines=not validation)
-        self.passage_size = PASSAGE_CHARACTERS
+        self.passage_size, self.empty_rows = PASSAGE_CHARACTERS, EmptyRows()
         if validation:
             # First, so that a mistake in it is found before the long read.
             self.validation_size = self._learn_validation()
@@ -59,9 +61,10 @@ class CorpusSplit:
             self._held_out.shrink(min(limit, round(share * sum(self.sizes))))
             self.validation_size = self._learn_validation()
 
-    def validation(self) -> Iterator[Piece]:
+    def validation(self, count: EmptyRows | None = None) -> Iterator[Piece]:
         if self._validation:
-            return passages(first_bytes(read_sources(self._validation), self._validation_bytes))
+            pieces = read_sources(self._validation)
+            return passages(first_bytes(count(pieces) if count else pieces, self._validation_bytes))
         return (Piece(text, opens=True) for text in self._held_out.texts())
 
     def training_sample(self) -> list[str]:
@@ -70,7 +73,7 @@ class CorpusSplit:
 
     def _learn_validation(self) -> int:
         size = 0
-        for text, _ in self.validation():
+        for text, _ in self.validation(self.empty_rows):
             # Memory stays bounded: of a large validation set, lines are compared for the start only.
             self.known.learn(text, by_line=not self._validation or size < HOLDOUT_BYTES)
             size += len(text.encode())
@@ -90,6 +93,7 @@ class CorpusSplit:
             for survey, owner in zip(self._workers.ahead(surveys), owners, strict=True):
                 found = survey.work(bar.update) if self._folder else survey.read(bar.update)
                 sizes[owner] += found.size
+                self.empty_rows.count += found.empty_rows
                 blank -= set() if found.blank else {owner}
                 for sample in samples:
                     for text in found.samples[sample.purpose]:
@@ -117,3 +121,11 @@ class CorpusSplit:
                 break
         parts = 1 if documents * share >= 1 else FEWEST_PASSAGES
         return min(max(int(min(size * share, limit) / parts), SHORTEST_PASSAGE), PASSAGE_CHARACTERS)
+
+
+def nothing_left(source: Source | None) -> DataError:
+    return DataError(
+        f"No training text{f' of {source.name}' if source else ''} is left once the validation text is taken "
+        "out: the source is tiny, repeats itself, or is the validation set. Give `data.source` more text, or "
+        "`data.validation` other text."
+    )

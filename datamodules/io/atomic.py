@@ -20,10 +20,11 @@ def staged(path: Path, tag: str = "") -> Iterator[Path]:
     partial = path.with_name(f".{path.name}{tag}.partial")
     _remove(partial)
     try:
-        yield partial
-        for written in filter(Path.is_file, [partial, *partial.rglob("*")]):
-            with written.open("rb+") as file:
-                os.fsync(file.fileno())
+        with naming(path):
+            yield partial
+            for written in filter(Path.is_file, [partial, *partial.rglob("*")]):
+                with written.open("rb+") as file:
+                    os.fsync(file.fileno())
         partial.replace(path)
     finally:
         _remove(partial)
@@ -34,6 +35,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is whole and on disk."""
     with staged(path) as partial, partial.open("wb") as file:
         yield file
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The system's error for a failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.strerror and not error.filename:
+            error.filename = str(path)
+        raise
 
 
 def write_text(path: Path, text: str) -> None:

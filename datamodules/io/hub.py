@@ -8,7 +8,10 @@ from typing import Any
 from datamodules.errors import DataError, first_line
 
 TIMEOUT_SECONDS = 10
-TOKENIZER_FILES = ["chat_template.jinja", "config.json", "tokenizer.json", "tokenizer_config.json"]
+TOKENIZER_FILES = [
+    *("added_tokens.json", "chat_template.jinja", "config.json", "special_tokens_map.json"),
+    *("tokenizer.json", "tokenizer_config.json"),
+]
 
 
 @contextmanager

@@ -69,7 +69,8 @@ def find_remote(address: str, setting: str) -> list[RemoteFile]:
         system, path = fsspec.core.url_to_fs(reveal(address))
         matches = [path] if system.exists(path) else _glob(system, path)
         paths = {_local_form(file): file for match in matches for file in _files_in(system, match)}
-        found = {paths[one]: system.info(paths[one]) for one in without_strays(sorted(paths), address)}
+        kept = without_strays(sorted(paths), address, lambda one: system.size(paths[one]))
+        found = {paths[one]: system.info(paths[one]) for one in kept}
         files = [_described(system, address, file, about) for file, about in found.items()]
     if not files:
         raise DataError(f"`{setting}`: no file matches {address}. Give a file, a folder or a glob.")

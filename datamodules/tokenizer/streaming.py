@@ -86,18 +86,6 @@ class Encoder:
         return self.backend.encode(text, add_special_tokens=False)
 
 
-def token_sizes(tokenizer: Tokenizer) -> Integers:
-    """The bytes that each id stands for inside a text, for tokens whose text is not at hand."""
-    backend, anchor = tokenizer.backend, tokenizer.encode("a")
-    sizes = _spelled_sizes(backend, len(tokenizer))
-    for token, index in () if _is_byte_level(backend) else backend.get_vocab().items():
-        text = "." if re.fullmatch("<0x..>", token) else tokenizer.decode_after(anchor, [index])
-        sizes[index] = len(text.encode())
-    sizes[[index for index, added in backend.get_added_tokens_decoder().items() if added.special]] = 0
-    sizes[tokenizer.eos_id] = 0
-    return sizes
-
-
 def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     return isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
 

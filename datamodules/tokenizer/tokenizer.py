@@ -1,14 +1,15 @@
-"""A thin wrapper over `tokenizers`, without importing transformers."""
+"""A thin wrapper over `tokenizers`, with what a model needs beside it: its prefix, stops and chat format."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from itertools import groupby
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from types import SimpleNamespace
+from typing import Any, Self
+from unittest.mock import patch
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -17,12 +18,12 @@ from datamodules.cache import digest, file_digest
 from datamodules.corpus.documents import END_OF_TEXT
 from datamodules.errors import DataError, first_line
 from datamodules.io.hub import tokenizer_folder
+from datamodules.tokenizer.files import read_tokenizer
 
 # Every byte, and the end of text.
 SMALLEST_VOCABULARY = 257
 # Some chat templates print the date. With the real one, the same command would give other numbers tomorrow.
 TEMPLATE_DATE = datetime(2024, 7, 26)
-USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # A tokenizer joins a text to no more than this many tokens before it.
 ANCHOR_TOKENS = 16
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -39,6 +40,7 @@ class Tokenizer:
         prefix_ids: What the model expects before a text. By default `eos_id`, which opens every document
             that attnlab trains on, whoever made the tokenizer.
         stop_ids: The tokens that end a generated text. `eos_id` is always the first.
+        special_tokens: The chat template's variables, such as `pad_token`. By default BOS and EOS.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Tokenizer:
         chat_template: str | None = None,
         prefix_ids: Sequence[int] | None = None,
         stop_ids: Sequence[int] = (),
+        special_tokens: Mapping[str, str] | None = None,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -57,6 +60,10 @@ class Tokenizer:
         self.backend, self.eos_id, self.bos_id, self.chat_template = backend, eos_id, bos_id, chat_template
         self.prefix_ids: tuple[int, ...] = (eos_id,) if prefix_ids is None else tuple(prefix_ids)
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys([eos_id, *stop_ids]))
+        named = {"bos_token": bos_id, "eos_token": eos_id}
+        self.special_tokens: dict[str, str] = {
+            name: str(backend.id_to_token(one)) for name, one in named.items() if one is not None
+        } | dict(special_tokens or {})
         # Not the count of tokens, since ids may have gaps.
         self._size: int = max(backend.get_vocab().values()) + 1
 
@@ -66,30 +73,7 @@ class Tokenizer:
 
         `pretrained` says that it serves the model in its folder, and so takes that model's prefix and stops.
         """
-        file = _file_of(name)
-        try:
-            backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # `tokenizers` raises the base class.
-            raise DataError(
-                f"Cannot read a tokenizer from {file}: {first_line(error)}. "
-                "Give `data.tokenizer` a tokenizer.json, a folder with one, or a hub id."
-            ) from error
-
-        settings = _read_settings(file.with_name("tokenizer_config.json"))
-        model_settings = _read_settings(file.with_name("config.json"))
-        eos_id = _special_id(backend, "eos", settings, model_settings, USUAL_END_TOKENS)
-        if eos_id is None:
-            raise DataError(
-                f"{file} has no token to end a document with. "
-                'Name one in a tokenizer_config.json beside it, as {"eos_token": "..."}.'
-            )
-        bos_id = _special_id(backend, "bos", settings, model_settings)
-        template = _chat_template(file.with_name("chat_template.jinja"), settings)
-        if not pretrained:
-            return cls(backend, eos_id, bos_id, template)
-        generation = _read_settings(file.with_name("generation_config.json")) or model_settings
-        stops = _listed_ids(generation.get("eos_token_id"))
-        return cls(backend, eos_id, bos_id, template, _added_before(backend), stops)
+        return cls(**read_tokenizer(_file_of(name), pretrained))
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
@@ -141,13 +125,23 @@ class Tokenizer:
         """
         if self.chat_template is None:
             raise DataError("This model has no chat template. Give it a plain prompt, or use a chat model.")
-        named = {"bos_token": self.bos_id, "eos_token": self.eos_id}
-        tokens = {name: self.backend.id_to_token(one) for name, one in named.items() if one is not None}
-        options = {"add_generation_prompt": add_generation_prompt, "enable_thinking": thinking}
-        text = _render(self.chat_template, messages=messages, thinking=thinking, **options, **tokens)
+        from transformers.utils import chat_template_utils as templates
+
+        variables: dict[str, Any] = {"enable_thinking": thinking, "thinking": thinking, **self.special_tokens}
+        try:  # It runs in a sandbox, since a template is a stranger's code.
+            with patch.object(templates, "datetime", SimpleNamespace(now=lambda: TEMPLATE_DATE)):
+                rendered: Any = templates.render_jinja_template(
+                    [list(map(dict, messages))],
+                    chat_template=self.chat_template,
+                    add_generation_prompt=add_generation_prompt,
+                    **variables,
+                )
+        except Exception as error:  # A template can fail in any way that Python can.
+            raise DataError(f"The model's chat template failed: {first_line(error)}.") from error
+        (text,), _ = rendered
         # Some templates have no switch, and always open a thought.
         forced = add_generation_prompt and not thinking and text.rstrip().endswith("<think>")
-        return text + "\n</think>\n\n" if forced else text
+        return str(text) + "\n</think>\n\n" * forced
 
     def __len__(self) -> int:
         return self._size
@@ -165,6 +159,7 @@ class Tokenizer:
             "chat_template": self.chat_template,
             "prefix_ids": list(self.prefix_ids),
             "stop_ids": list(self.stop_ids),
+            "special_tokens": self.special_tokens,
         }
 
     @classmethod
@@ -190,71 +185,6 @@ def _with_valid_bytes(tokens: Iterable[str]) -> list[str]:
         else:
             valid += run
     return valid
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, TypeError, ValueError) as error:
-        raise DataError(f"Cannot read {path}: {first_line(error)}. Repair or remove it.") from error
-
-
-def _special_id(
-    backend: tokenizers.Tokenizer,
-    role: str,
-    settings: Mapping[str, Any],
-    model_settings: Mapping[str, Any],
-    usual_tokens: Sequence[str] = (),
-) -> int | None:
-    if token := settings.get(f"{role}_token"):
-        token = token["content"] if isinstance(token, dict) else token
-        if (named := backend.token_to_id(token)) is None:
-            raise DataError(
-                f"The {role}_token '{token}' is not in the vocabulary. Fix tokenizer_config.json."
-            )
-        return int(named)
-    usual = [backend.token_to_id(token) for token in usual_tokens]
-    candidates = _listed_ids(model_settings.get(f"{role}_token_id")) + _listed_ids(usual)
-    return next((one for one in candidates if backend.id_to_token(one)), None)
-
-
-def _listed_ids(setting: object) -> list[int]:
-    listed = setting if isinstance(setting, list) else [setting]
-    return [one for one in listed if isinstance(one, int) and one >= 0]
-
-
-def _added_before(backend: tokenizers.Tokenizer) -> list[int]:
-    """transformers leaves this to tokenizer.json, whatever `add_bos_token` says."""
-    backend.no_padding()
-    encoding = backend.encode("a")
-    return list(encoding.ids[: next((i for i, text in enumerate(encoding.sequence_ids) if text == 0), 0)])
-
-
-def _chat_template(path: Path, settings: Mapping[str, Any]) -> str | None:
-    template = path.read_text(encoding="utf-8") if path.exists() else settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template or None
-
-
-def _render(template: str, **variables: Any) -> str:
-    """With transformers' settings and helpers, in a sandbox, since a template is a stranger's code."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=refuse, strftime_now=TEMPLATE_DATE.strftime)
-    # A `generation` block only marks the assistant's text for training.
-    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template)
-    try:
-        return environment.from_string(source).render(tools=None, documents=None, **variables)
-    except Exception as error:  # A template can fail in any way that Python can.
-        raise DataError(f"The model's chat template failed: {first_line(error)}.") from error
 
 
 def size_of(name: str | Path) -> int:

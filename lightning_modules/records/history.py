@@ -98,7 +98,7 @@ class History:
             prepared.validation_digest,
             kept,
             exact=prepared.has_text and kept == prepared.validation_digest,
-            overlap=max(before, prepared.validation_overlap or 0, phrases * (phrases > MOST_SEEN)),
+            overlap=max(before, prepared.validation_overlap, phrases * (phrases > MOST_SEEN)),
         )
         progress = list(self.progress)
         # A text that has grown is shuffled much as before, so the start of its order would be a replay.

@@ -324,3 +324,20 @@ def test_a_cache_of_garbled_accents_is_not_reused(prepared, write, monkeypatch):
         prepared(stage="validate", **settings)
     with pytest.raises(DataError, match="line 1"):
         prepared(stage="validate", **settings)
+
+
+def test_a_test_split_beside_the_training_split_is_not_trained_on(prepared, write, prose, tmp_path):
+    _, valid, test = (write(f"set/{name}.txt", prose(name, 30)) for name in ("train", "valid", "test"))
+    with pytest.raises(DataError, match=r"test\.txt, which is not meant for training"):
+        prepared(f"{tmp_path}/set", validation=valid)
+    assert prepared(f"{tmp_path}/set", validation=[valid, test]).summary()["train_documents"] == 1
+
+
+def test_empty_rows_are_counted_and_a_column_of_them_is_refused(prepared, write, prose):
+    def table(empty):
+        rows = [{"text": None if n < empty else prose(n, 3), "body": prose(n, 3)} for n in range(40)]
+        return write(f"{empty}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+    assert prepared(table(7)).summary()["skipped_rows"] == 7
+    with pytest.raises(DataError, match="`text` is empty in 38 of the 40 rows"):
+        prepared(table(38))

@@ -33,3 +33,9 @@ def test_what_lies_beside_the_data_is_skipped_and_named(write, tmp_path, capsys,
         write(name, "")
     assert {path.name for path in find_files(f"{tmp_path}{pattern}", "")} == set(data.split())
     assert capsys.readouterr().err.partition("not data: ")[2].strip() == ", ".join(sorted(strays.split()))
+
+
+def test_code_is_the_data_where_it_outweighs_the_table_beside_it(write, tmp_path):
+    for name, size in (("a.py", 9000), ("b.py", 9000), ("examples.jsonl", 900)):
+        write(name, "#" * size)
+    assert [path.name for path in find_files(str(tmp_path), "")] == ["a.py", "b.py", "examples.jsonl"]

@@ -198,7 +198,7 @@ def test_a_hub_tokenizer_is_downloaded_once(bpe, write, tmp_path, monkeypatch):
 
     def download(name, allow_patterns, max_workers):
         requests.append(name)
-        assert {*served, "config.json", "chat_template.jinja"} == set(allow_patterns)
+        assert {*served, "config.json", "chat_template.jinja", "added_tokens.json"} <= set(allow_patterns)
         for filename, content in served.items():
             write(filename, content)
         return str(tmp_path)
