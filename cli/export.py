@@ -1,7 +1,11 @@
 """`export`."""
 
+import signal
+import sys
+
 from cli.parsing import CommandParser
 from cli.printing import print_caveats
+from cli.process import is_the_command
 
 
 def export_command(arguments: list[str]) -> None:
@@ -14,6 +18,8 @@ def export_command(arguments: list[str]) -> None:
 
     from lightning_modules.inference.export import export_model
 
+    if is_the_command():  # An exit, unlike the signal's default, removes the unfinished folder.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     config = export_model(options.model, options.out, options.skip_check, options.dtype)
     print_caveats(config["attnlab"]["caveats"])
     custom = "auto_map" in config

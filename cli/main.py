@@ -1,6 +1,7 @@
 """Picks the command. It imports nothing heavy, so that `--help` answers at once."""
 
 import difflib
+import errno
 import os
 import select
 import sys
@@ -36,6 +37,8 @@ COMMANDS = {
     "dashboard": ("dashboard", "Build the W&B workspace that compares attentions"),
     "list": ("describe", "Show the attentions, the kernels usable here and the packaged configs"),
 }
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 USAGE = """usage: lightning COMMAND [--config NAME_OR_FILE] [--key=value ...]
 
@@ -101,7 +104,9 @@ def _run(command: str, arguments: list[str]) -> int:
     except OSError as error:
         if isinstance(error, BrokenPipeError) or not error.strerror:
             raise
-        return _fail(f"{error.filename2 or error.filename or 'A file'}: {error.strerror}.", 1)
+        name = error.filename2 or error.filename or "Cannot read or write a file"
+        advice = " Check the disk's free space, your quota and `ulimit -f`." * (error.errno in NO_ROOM)
+        return _fail(f"{name}: {error.strerror}.{advice}", 1)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise

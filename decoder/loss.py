@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from attention import ConfigError
 from attention.precision import compute_dtype
 
 ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -18,6 +19,22 @@ Errors = Iterator[tuple[slice, Tensor, Tensor]]
 
 def capped(logits: Tensor, softcap: float | None) -> Tensor:
     return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
+class NotFinite(ConfigError):
+    """A model's logits hold NaN or infinity, so no score or text of it means anything."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        cause = "Its weights are damaged, or its attention fails on this input."
+        if dtype == torch.float16:
+            cause = "Its activations probably overflow that type. Set `dtype` to bfloat16 or float32."
+        super().__init__(f"The model's logits are not finite in {str(dtype).removeprefix('torch.')}. {cause}")
+
+
+def require_finite(values: Tensor, dtype: torch.dtype) -> None:
+    """For logits, or losses from them, that were computed in this type. It waits for the device."""
+    if not values.isfinite().all():
+        raise NotFinite(dtype)
 
 
 @dataclass(frozen=True)
@@ -73,15 +90,15 @@ def token_cross_entropy(
 def token_scores(
     hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The loss of each target, and whether it is the likeliest token."""
+    """The loss of each target, and whether greedy decoding would pick it, as the first of any that tie."""
     hidden, weight = _autocast(hidden, weight)
     losses, likeliest = [], []
     # Each chunk reads the whole head. With no activations kept for gradients, there is room for larger ones.
     for rows, scores in _logits(hidden, weight, softcap, _chunks(hidden, weight, least=512)):
-        wanted = torch.log_softmax(scores, dim=1, out=scores).gather(1, targets[rows, None])[:, 0]
-        losses.append(-wanted)
-        likeliest.append(wanted == scores.amax(dim=1))
-    return torch.cat(losses), torch.cat(likeliest)
+        likeliest.append(scores.argmax(dim=1) == targets[rows])
+        losses.append(-torch.log_softmax(scores, dim=1, out=scores).gather(1, targets[rows, None])[:, 0])
+    require_finite(found := torch.cat(losses), hidden.dtype)
+    return found, torch.cat(likeliest)
 
 
 def compile_chunk_loss(**options: Any) -> ChunkLoss:

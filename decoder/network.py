@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attention import Cache, ConfigError, Context, Kernel, Mask, Memory, Recurrent, Tokens, require
 from attention.kernels import BACKENDS, Backend
+from attention.precision import compute_dtype
 from attention.static import StaticSlot
 from attention.training import ADDED_LOSS, Terms, is_loss
 from decoder.architecture import Architecture
@@ -22,6 +23,7 @@ from decoder.loss import (
     SoftTargets,
     capped,
     compile_chunk_loss,
+    require_finite,
     summed_cross_entropy,
     token_cross_entropy,
 )
@@ -102,7 +104,9 @@ class Decoder(nn.Module):
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each target's loss, `[N]`, from states `[N, width]`. It takes no gradients and little memory."""
-        return token_cross_entropy(hidden, self.head_weight, targets, self.softcap)
+        losses = token_cross_entropy(hidden, self.head_weight, targets, self.softcap)
+        require_finite(losses, compute_dtype(hidden))
+        return losses
 
     def reseed(self, seed: int) -> None:
         """Before loading the weights of a decoder with this seed, take on its tensors that are not saved."""

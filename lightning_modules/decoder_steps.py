@@ -13,8 +13,10 @@ from torch import Tensor
 from attention import require
 from datamodules.interface import as_batch
 from decoder import Decoder
+from decoder.loss import NotFinite, require_finite
 from lightning_modules.distillation import Distillation
 from lightning_modules.distributed.fsdp import gathered
+from lightning_modules.errors import DivergedError
 from lightning_modules.models import StoredModel
 from lightning_modules.optim.module import TokenWeightedModule
 
@@ -51,7 +53,12 @@ class DecoderSteps(TokenWeightedModule):
     def generating(self) -> Iterator[Decoder]:
         """A decoder that this rank can run on its own. Every rank must enter."""
         with self.uncompiled():
-            yield gathered(self.decoder)
+            try:
+                yield gathered(self.decoder)
+            except NotFinite as error:
+                if self.trainer.state.fn == TrainerFn.FITTING:
+                    raise DivergedError("logits", self.global_step) from error
+                raise
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         if not isinstance(batch, Mapping):
@@ -85,8 +92,10 @@ class DecoderSteps(TokenWeightedModule):
     def report(self, scores: Mapping[str, Tensor]) -> None:
         """Publish an evaluation's scores, which all ranks agree on, to callbacks and the run's log."""
         self.scores |= {name: float(value) for name, value in scores.items()}
-        # In a fit, `TrainingLog` writes them by optimizer step. Without `sync_dist`, Lightning warns.
+        # In a fit, `TrainingLog` judges and writes them. Without `sync_dist`, Lightning warns.
         fitting = self.trainer.state.fn == TrainerFn.FITTING
+        if not fitting and "val_loss" in scores:
+            require_finite(scores["val_loss"], self.compute_dtype)
         self.log_dict(dict(scores), logger=False if fitting else None, sync_dist=True)
 
     def on_validation_start(self) -> None:

@@ -24,7 +24,7 @@ from attention.plugins.registry import register
 from attention.rebuilding import decode_in_blocks
 from attention.spec import LayerSpec
 from attention.teacher import Teacher
-from attention.tokens import Tokens
+from attention.tokens import Tokens, rotated_channels
 
 
 @register("lrkv")
@@ -36,6 +36,7 @@ class LowRankKeyValueAttention(Attention):
         rope: `full` rebuilds the keys and rotates them. `factored` rotates the two terms of the logit
             separately: a different model, whose keys need no rebuilding.
         qk_norm: Apply RMSNorm to each head's queries and keys.
+        rope_fraction: The share of each head that RoPE rotates. 0 means no positions at all (NoPE).
     """
 
     keys_in_any_order = True
@@ -47,14 +48,18 @@ class LowRankKeyValueAttention(Attention):
         rank: int | None = None,
         rope: Literal["full", "factored"] = "full",
         qk_norm: bool = False,
+        rope_fraction: float = 1.0,
     ) -> None:
         super().__init__(spec)
         self.rank = max(3 * spec.head_dim // 16, 1) * 2 if rank is None else rank
         self.factored = rope == "factored"
-        self.scale = spec.head_dim**-0.5
+        self.scale, self._rope_fraction = spec.head_dim**-0.5, rope_fraction
+        if rope_fraction != 1:
+            rotated_channels(spec.head_dim, rope_fraction)
         require(rope in ("full", "factored"), f"`model.attention.rope` is full or factored, not {rope!r}.")
         require(self.rank >= 0, f"`model.attention.rank` must not be negative, and is {rank}.")
         if self.factored:
+            require(rope_fraction in (0, 1), "`model.attention.rope=factored` rotates all channels or none.")
             require(self.rank % 2 == 0, f"`model.attention.rope=factored` needs an even rank, not {rank}.")
             require(not qk_norm, "`model.attention.qk_norm` needs whole keys: `model.attention.rope=full`.")
 
@@ -78,15 +83,20 @@ class LowRankKeyValueAttention(Attention):
     def query(self, x: Tensor, tokens: Tokens) -> Tensor:
         query = self.query_norm(self.split_heads(self.to_query(x)))
         if not self.factored:
-            return tokens.rotate(query)
+            return tokens.rotate(query, self._rope_fraction)
         reduced = torch.einsum("bthd,hdr->bthr", query, self.key_basis)
-        return torch.cat([tokens.rotate(query), tokens.rotate(reduced)], dim=-1)
+        return torch.cat(
+            [tokens.rotate(query, self._rope_fraction), tokens.rotate(reduced, self._rope_fraction)], dim=-1
+        )
 
     def memory(self, x: Tensor, tokens: Tokens) -> Memory:
         per_head = (self.spec.heads, self.rank)
         key, key_residual = self.split_heads(self.to_key(x)), self.to_key_residual(x).unflatten(-1, per_head)
         if self.factored:
-            key, key_residual = tokens.rotate(key), tokens.rotate(key_residual)
+            key, key_residual = (
+                tokens.rotate(key, self._rope_fraction),
+                tokens.rotate(key_residual, self._rope_fraction),
+            )
         return {
             "key": key,
             "key_residual": key_residual,
@@ -119,6 +129,8 @@ class LowRankKeyValueAttention(Attention):
         if isinstance(self.key_norm, nn.Identity):
             teacher = teacher.without_norms()
             teacher.write(self.to_query, teacher.query * teacher.scale * self.spec.head_dim**0.5)
+        else:  # The norm would undo a factor on the queries, so its gain takes the teacher's scale.
+            self.query_norm.get_parameter("weight").data.mul_(teacher.scale * self.spec.head_dim**0.5)
         teacher = teacher.for_each_query_head()
         parts = (
             (teacher.key, teacher.key_metric(), self.to_key, self.to_key_residual, self.key_basis),
@@ -139,7 +151,7 @@ class LowRankKeyValueAttention(Attention):
 
     def _whole_keys(self, memory: Memory, tokens: Tokens) -> Tensor:
         keys = _multiply_out(memory["key"], memory["key_residual"], self.key_basis)
-        return tokens.rotate(self.key_norm(keys))
+        return tokens.rotate(self.key_norm(keys), self._rope_fraction)
 
 
 def _multiply_out(shared: Tensor, residual: Tensor, basis: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ def copy_what_fits(teacher: Attention, student: Attention) -> list[str]:
         usual = _usual_name(name)
         if (source := theirs.get(name, theirs.get(usual))) is None:
             continue
-        if usual.startswith(("to_key.", "to_value.")):
+        across_heads = usual == "key_norm.weight" and len(parameter) > teacher.spec.head_dim
+        if across_heads or usual.startswith(("to_key.", "to_value.")):
             source = _regrouped(source, len(parameter), teacher.spec.head_dim)  # type: ignore[assignment]
         if source is not None and source.shape == parameter.shape:
             parameter.data.copy_(source)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attention import Recipe, require, resolve
+from attention import Recipe, Recurrent, require, resolve
 from attention.plugins.recipe import parameters_of
 from decoder.architecture import Architecture
 from decoder.description import skeleton
@@ -44,6 +44,16 @@ def _completed(entry: Mapping[str, Any], theirs: Recipe, kv_heads: int | None) -
     defaults = {**variant.conversion_defaults, **({"kv_heads": kv_heads} if kv_heads else {}), **inherited}
     return Recipe.parse(
         {key: defaults[key] for key in parameters_of(variant) if key in defaults} | dict(entry)
+    )
+
+
+def target_window(teacher: Architecture, attention: Recipe) -> int | Sequence[int | None] | None:
+    """The teacher's, unless all layers that had one become recurrent."""
+    windowed = [attention.at(layer).name for layer, window in enumerate(teacher.windows) if window]
+    return (
+        None
+        if windowed and all(issubclass(resolve(name)[1], Recurrent) for name in windowed)
+        else teacher.window
     )
 
 

@@ -1,17 +1,18 @@
 """Batched generation with the cache, on token ids."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from attention import require
 from decoder.generation.prefill import Prefill, prefill
 from decoder.generation.stepping import decode_step, runs_compiled
 from decoder.linear import project
-from decoder.loss import capped
+from decoder.loss import capped, require_finite
 from decoder.network import Decoder
 
 Finished = Callable[[int, list[int]], bool]
@@ -27,14 +28,19 @@ class Sampling:
         top_k: Draw from this many of the likeliest tokens.
         top_p: Nucleus sampling, applied after `top_k`.
         seed: A prompt's draws depend only on this and on its index, not on the rest of its batch.
+        repetition_penalty: Divides a positive logit, and multiplies a negative one, of each token that is
+            already in the prompt or the text (Keskar et al., arXiv 1909.05858).
     """
 
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
+        penalty = self.repetition_penalty
+        require(penalty > 0, f"`repetition_penalty` must be positive, not {penalty}.")
         require(self.temperature >= 0, f"`temperature` must not be negative, and is {self.temperature}.")
         require(self.top_k is None or self.top_k > 0, f"`top_k` must be positive, not {self.top_k}.")
         require(0 < self.top_p <= 1, f"`top_p` must be above 0 and at most 1, not {self.top_p}.")
@@ -42,6 +48,17 @@ class Sampling:
             self.temperature or (self.top_k is None and self.top_p == 1),
             "`top_k` and `top_p` need a `temperature` above 0.",
         )
+
+    def penalized(self, logits: Tensor, texts: Iterable[Sequence[int]]) -> Tensor:
+        """Given each row's ids so far."""
+        if (penalty := self.repetition_penalty) == 1:
+            return logits
+        ids, logits = [torch.tensor(list(set(text))) for text in texts], logits.float()
+        # A short row is filled with one of its own ids, which then gets the same value twice.
+        seen = pad_sequence(ids, batch_first=True, padding_value=-1).to(logits.device)
+        seen = torch.where(seen < 0, seen[:, :1], seen)
+        scores = logits.gather(1, seen)
+        return logits.scatter(1, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
 
     def pick(self, logits: Tensor, draws: Sequence[float]) -> Tensor:
         """Pick ids `[B]` from logits `[B, vocabulary]`, given one uniform random number for each row."""
@@ -88,6 +105,10 @@ def generate_ids(
         # Not around the loop, so that the caller's own code between steps keeps its gradients.
         with torch.no_grad():
             logits = capped(project(hidden, decoder.head_weight[:vocabulary]), decoder.softcap)
+        require_finite(logits, logits.dtype)
+        logits = sampling.penalized(
+            logits, ([*prompts[index], *generated.get(index, ())] for index in active)
+        )
         ids = sampling.pick(logits, [generators[index].random() for index in active])
         step = {index: token for index, token in zip(active, ids.tolist(), strict=True) if index in generated}
         for index, token in step.items():

@@ -1,4 +1,4 @@
-"""Reads and writes Hugging Face models. Only the code that exported models run imports transformers."""
+"""Reads and writes Hugging Face models."""
 
 from decoder.huggingface.config import context_of, read_config
 from decoder.huggingface.custom import PLUGIN_FILE, custom_form

@@ -95,7 +95,7 @@ def _require_supported(config: Config) -> None:
 
 def _in_llama_keys(config: Config) -> Config:
     family = FAMILIES[config["model_type"]]
-    whole = {**family.defaults, **config}
+    whole = {**family.defaults, **{key: config[key] for key in config if key not in family.ignored}}
     return whole | {ours: whole[theirs] for ours, theirs in family.keys.items() if theirs in whole}
 
 

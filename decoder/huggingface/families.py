@@ -1,6 +1,6 @@
 """The families of Hugging Face models that attnlab reads: for each, a table of names and settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,7 @@ class Family:
         defaults: transformers' values for the keys that a config.json leaves out.
         keys: Its own names for the keys of Llama's config.
         fixed: Its options that change the result, each with the one value that attnlab implements.
+        ignored: Keys of Llama's config that a file may hold, and that transformers does not read for it.
         shape: Settings of `Shape`.
         attention: Arguments of `gqa`.
         parts: Its names for the parts of a tensor's name. Tensors that get the same name are stored as one.
@@ -52,6 +53,7 @@ class Family:
     defaults: Config
     keys: Mapping[str, str] = field(default_factory=dict)
     fixed: Config = field(default_factory=dict)
+    ignored: Sequence[str] = ()
     shape: Config = field(default_factory=dict)
     attention: Config = field(default_factory=dict)
     parts: Mapping[str, str] = field(default_factory=dict)
@@ -86,21 +88,27 @@ _LIKE_GEMMA: dict[str, Any] = {
     "keys": {"hidden_act": "hidden_activation"},
     "shape": {"block": "sandwich"},
     "parts": _POST_NORMS,
+    "ignored": ["mlp_bias"],
     "windowed": True,
     "gain_offset": 1,
 }
-_UNBIASED = {"attention_bias": False, "mlp_bias": False}
+_BIASES = ("attention_bias", "mlp_bias")
+_GROUPING = ("num_key_value_heads", "head_dim")
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", {"max_position_embeddings": 2048}, fixed={"sliding_window": None}),
     "mistral": Family(
         "MistralForCausalLM",
         {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096},
-        fixed=_UNBIASED,
+        ignored=_BIASES,
     ),
-    "qwen2": Family("Qwen2ForCausalLM", _QWEN, fixed=_UNBIASED, attention={"qkv_bias": True}, windowed=True),
+    "qwen2": Family("Qwen2ForCausalLM", _QWEN, ignored=_BIASES, attention={"qkv_bias": True}, windowed=True),
     "qwen3": Family(
-        "Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, attention={"qk_norm": True}, windowed=True
+        "Qwen3ForCausalLM",
+        _QWEN | {"head_dim": 128},
+        ignored=["mlp_bias"],
+        attention={"qk_norm": True},
+        windowed=True,
     ),
     "smollm3": Family(
         "SmolLM3ForCausalLM",
@@ -117,6 +125,7 @@ FAMILIES = {
         "Olmo2ForCausalLM",
         {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5},
         fixed={"sliding_window": None},
+        ignored=["mlp_bias"],
         shape={"block": "post_norm"},
         attention={"qk_norm": True, "norm_across_heads": True},
         parts=_POST_NORMS,
@@ -154,6 +163,7 @@ FAMILIES = {
             "rms_norm_eps": "layer_norm_epsilon",
         },
         fixed={"add_cross_attention": False, "sliding_window": None},
+        ignored=(*_GROUPING, "intermediate_size"),
         shape={"norm": "layer", "ffn_bias": True, "output_bias": True},
         attention={"qkv_bias": True, "rope_fraction": 0.0},
         parts={
@@ -184,6 +194,7 @@ FAMILIES = {
             "partial_rotary_factor": "rotary_pct",
         },
         fixed={"sliding_window": None},
+        ignored=_GROUPING,
         shape={"norm": "layer", "ffn_bias": True},
         parts={
             **dict.fromkeys(("to_query", "to_key", "to_value"), "query_key_value"),

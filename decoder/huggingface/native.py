@@ -1,5 +1,6 @@
 """Exports a network as a model of a known family, which transformers loads without attnlab."""
 
+from collections.abc import Mapping
 from copy import deepcopy
 
 import torch
@@ -19,16 +20,19 @@ TOLERANCE = 1e-5
 stored_name = FAMILIES["llama"].stored_name
 
 
-def native_form(decoder: Decoder, source: Config | None = None) -> ExportFiles | None:
+def native_form(
+    decoder: Decoder, source: Config | None = None, stored: Mapping[str, Tensor] = {}
+) -> ExportFiles | None:
     """Convert a decoder on the CPU. None if no model of a known family equals it.
 
     Args:
         source: The config.json of the model that it was fine-tuned from.
+        stored: The weights that it was loaded from, before they were cast to its type.
     """
-    return _as_llama(decoder) or _as_source(decoder, text_config(source or {}))
+    return _as_llama(decoder) or _as_source(decoder, text_config(source or {}), stored)
 
 
-def _as_source(decoder: Decoder, config: Config) -> ExportFiles | None:
+def _as_source(decoder: Decoder, config: Config, stored: Mapping[str, Tensor]) -> ExportFiles | None:
     architecture = decoder.architecture
     if config.get("model_type") not in FAMILIES or origin_of(architecture.attention.name):
         return None
@@ -36,7 +40,10 @@ def _as_source(decoder: Decoder, config: Config) -> ExportFiles | None:
         return None
     family = family_of(config)
     own = {key: value for key, value in config.items() if key not in ("torch_dtype", "attnlab")}
-    weights = Naming(family, architecture.shape.heads).stored(decoder.state_dict())
+    # Gemma stores each gain minus one, whose low bits the decoder's gain has no room for.
+    gains = {name: stored[name] for name in stored if name.endswith("norm.weight")}
+    weights = Naming(family, architecture.shape.heads).stored(decoder.state_dict() | gains)
+    weights = {name: t.to(decoder.head_weight.dtype) for name, t in weights.items()}
     return ExportFiles(own | {"architectures": [family.model_class]}, weights)
 
 

@@ -10,6 +10,7 @@ from attention import ConfigError, require
 
 # The last two are fetched last, so that an interrupted download is not taken for a whole one.
 _TOKENIZER_FILES = (
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "tokenizer_config.json",

@@ -75,7 +75,7 @@ class Naming:
 
     def _adjusted(self, name: str, t: Tensor, sign: int) -> Tensor:
         if self.family and self.family.gain_offset and name.endswith("norm.weight"):
-            return (t.float() + sign * self.family.gain_offset).to(torch.float32 if sign > 0 else t.dtype)
+            return t.double() + sign * self.family.gain_offset
         transposed = self.family and self.family.transposed and name.startswith("blocks.") and t.ndim == 2
         return t.T if transposed else t
 

@@ -19,7 +19,7 @@ from datamodules.cache import digest
 from datamodules.interface import TokenData
 from datamodules.roles import Input
 from decoder import describe
-from decoder.conversion.target import KEEP, converted_layers, target_attention
+from decoder.conversion.target import KEEP, converted_layers, target_attention, target_window
 from lightning_modules.checkpoints.arguments import architecture_of
 from lightning_modules.checkpoints.format import KEY, Checkpoint
 from lightning_modules.checkpoints.settings import require_same_weights
@@ -29,6 +29,8 @@ from lightning_modules.models import StoredModel, open_model
 
 # Matching moves a parameter by a share of its size, so none may start at zero.
 INIT: Init = "fan_in"
+# Their residual stream is held in memory.
+MAX_CALIBRATION_TOKENS = 2**25
 
 
 class Conversion(LanguageModel):
@@ -56,7 +58,8 @@ class Conversion(LanguageModel):
         require(match_steps >= 0, f"`model.match_steps` must be 0 or more, not {match_steps}.")
         require(0 < match_lr < math.inf, f"`model.match_lr` must be positive, not {match_lr}.")
         require(
-            calibration_tokens > 0, f"`model.calibration_tokens` must be positive, not {calibration_tokens}."
+            0 < calibration_tokens <= MAX_CALIBRATION_TOKENS,
+            f"`model.calibration_tokens` must be positive, and {MAX_CALIBRATION_TOKENS:,} at most.",
         )
         # With `pretrained`, the weights are those of a finished conversion, and the source need not exist.
         stored = None if dict(kwargs).get("pretrained") else open_model(str(source))
@@ -169,7 +172,9 @@ def _network(source: StoredModel, name: str, given: Mapping[str, Any]) -> dict[s
         )
         entries.append(entry | {"name": KEEP if entry["name"] == KEEP else name_for(entry["name"])})
     masks = source.document_mask if given.get("document_mask") is None else given["document_mask"]
-    settings = wanted.to_dict() | {"attention": target_attention(theirs, entries).to_dict()}
+    recipe = target_attention(theirs, entries)
+    window = given.get("window") or target_window(theirs, recipe)
+    settings = wanted.to_dict() | {"attention": recipe.to_dict(), "window": window}
     del settings["vocab_size"]
     return settings | {
         "document_mask": masks,

@@ -23,6 +23,7 @@ from decoder.conversion.matching import Example, match, start
 from decoder.conversion.target import converted_layers
 from decoder.description import skeleton
 from decoder.kernels import choose_kernels
+from decoder.loss import require_finite
 from lightning_modules.checkpoints.files import is_intact
 from lightning_modules.distillation import frozen_dtype
 from lightning_modules.hardware.matmul import matmul_library, using_library
@@ -70,9 +71,10 @@ class Stages:
         layers: dict[int, Record] = {}
         if converted := converted_layers(self.source.architecture, self.student):
             count = max(math.ceil(self.calibration_tokens / max(MATCH_TOKENS, self.data.context)), 2)
-            batches = [
-                self._inputs(one) for one in islice(self._data(MATCH_TOKENS).train_dataloader(), count)
-            ]
+            drawn = islice(self._data(MATCH_TOKENS).train_dataloader(), count)
+            batches = list(
+                map(self._inputs, progress("Drawing calibration text", drawn, unit="batch", total=count))
+            )
             calibration = Calibration(decoder, batches, backend, self._precision)
             walk = islice(enumerate(calibration.layers()), converted[-1] + 1)
             for layer, examples in progress("Converting layers", walk, unit="layer", total=converted[-1] + 1):
@@ -130,6 +132,7 @@ class Stages:
             with self._precision():
                 nats += float(decoder.loss(ids.to(self.device), batch["targets"].to(self.device), positions))
             tokens += int((batch["targets"] >= 0).sum())
+        require_finite(torch.tensor(nats), self.dtype)
         say(f"{name} {nats / tokens:.4f}")
         return {"loss": nats / tokens}
 

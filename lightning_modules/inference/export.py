@@ -1,13 +1,13 @@
 """Writes a MODEL as a Hugging Face folder."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from attention import ConfigError, require
@@ -47,7 +47,8 @@ def export_model(
         found = stored.check(BATCHES + BATCHED_DECODING, skip_check)
         decoder, tokenizer = stored.load(dtype=dtype), stored.tokenizer
         source = stored.source_files
-        form = native_form(decoder, _settings(source, "config.json")) or custom_form(decoder)
+        native = native_form(decoder, _settings(source, "config.json"), stored.weights())
+        form = native or custom_form(decoder)
         config = _config(
             stored, form.config | {"dtype": str(decoder.head_weight.dtype).removeprefix("torch.")}
         )
@@ -59,7 +60,7 @@ def export_model(
             _write_json(folder / TRAINED_ON_FILE, seen)
         _write_json(folder / "config.json", config)
         _write_json(folder / "generation_config.json", _generation_config(stored, config))
-        _write_tokenizer(folder, tokenizer, config, source)
+        write_tokenizer(folder, tokenizer, config, source)
         for filename, code in form.code.items():
             (folder / filename).write_bytes(code)
         write_weights(form.weights, folder)
@@ -90,9 +91,10 @@ def _settings(files: Mapping[str, str], name: str) -> dict[str, Any]:
     return dict(json.loads(files.get(name, "{}")))
 
 
-def _write_tokenizer(
-    folder: Path, tokenizer: Tokenizer, config: dict[str, Any], source: Mapping[str, str]
+def write_tokenizer(
+    folder: Path, tokenizer: Tokenizer, config: Mapping[str, Any] = {}, source: Mapping[str, str] = {}
 ) -> None:
+    """For `AutoTokenizer`. `config` is the model's, and `source` has the files of the one it comes from."""
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     if backend.encode("a").ids != [*tokenizer.prefix_ids, *tokenizer.encode("a")]:
         prefix = {"id": "prefix", "ids": list(tokenizer.prefix_ids)}
@@ -104,20 +106,21 @@ def _write_tokenizer(
 
     pad = config.get("pad_token_id")
     pad = pad if isinstance(pad, int) and 0 <= pad < len(tokenizer) else tokenizer.eos_id
-    roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": pad}
     theirs = _settings(source, "tokenizer_config.json")
     settings: dict[str, Any] = {
         "model_input_names": ["input_ids", "attention_mask"],
         "padding_side": "left",
         "clean_up_tokenization_spaces": False,
-        **{role: backend.id_to_token(one) for role, one in roles.items() if one is not None},
+        # A template that prints the token would change its text if it got one.
+        **({} if "pad_token" in (tokenizer.chat_template or "") else {"pad_token": backend.id_to_token(pad)}),
+        **tokenizer.special_tokens,
         **{key: value for key, value in theirs.items() if value is not None and key != "auto_map"},
         # A family's own class would replace the rules in tokenizer.json, which the model was trained with.
         "tokenizer_class": "PreTrainedTokenizerFast",
     }
     if "bos_token" in theirs and theirs["bos_token"] is None:
         settings["bos_token"] = None
-    if config["model_type"] == "qwen2":
+    if config.get("model_type") == "qwen2":
         # For this type alone, transformers overrides `tokenizer_class` unless there is an `auto_map`.
         (folder / "tokenization_plain.py").write_text(_PLAIN_TOKENIZER)
         settings["auto_map"] = {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}
@@ -136,15 +139,26 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 
 @contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
-    """A sibling that takes the name `out` once it is whole."""
+    """A sibling that takes the name `out` once it is whole. It replaces a killed export's."""
     partial = None
     try:
-        is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
-        require(is_free, f"{out} exists and is not an empty folder. Remove it, or choose another `out`.")
         require(out != Path.cwd(), "The export would replace the working folder. Choose a folder inside it.")
-        with staged(out, tag=f".{os.getpid()}") as partial:
-            partial.mkdir()
-            yield partial
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock := out.with_name(f".{out.name}.lock"), timeout=0):
+            try:
+                is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
+                require(
+                    is_free, f"{out} exists and is not an empty folder. Remove it, or choose another `out`."
+                )
+                with staged(out) as partial:
+                    partial.mkdir()
+                    yield partial
+            finally:
+                lock.unlink(missing_ok=True)
+    except Timeout as error:
+        raise ConfigError(
+            f"Another export is writing {out}. Wait for it, or choose another `out`."
+        ) from error
     except (OSError, SafetensorError) as error:
         if partial is None:
             raise ConfigError(f"Cannot create {out}: {error}. Choose another `out`.") from error

@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from attention import ConfigError, require
-from datamodules.io.atomic import write_text
+from datamodules.io.atomic import naming, write_text
 from datamodules.progress import say
 
 
@@ -52,7 +52,7 @@ class MetricsFile(Logger):
         if new_columns or self._last_row_at is None or step < newest:
             self._rewrite()
             return
-        with self.path.open("r+b") as file:
+        with naming(self.path), self.path.open("r+b") as file:
             self._last_row_at = file.seek(self._last_row_at) if step == newest else file.seek(0, os.SEEK_END)
             file.write(self._format([row]).encode())
             file.truncate()

@@ -6,7 +6,7 @@ from typing import Any
 from attention import require
 from attention.plugins.loading import name_for
 from attention.plugins.recipe import LAYERS, entries_of, refuse_hybrid_arguments
-from decoder.conversion.target import KEEP, target_attention
+from decoder.conversion.target import KEEP, target_attention, target_window
 from lightning_modules.models import StoredModel
 from lightning_modules.settings.assignments import Assignment, assignments_of, stored_assignments
 from lightning_modules.settings.attention_choice import (
@@ -24,16 +24,17 @@ SOURCE, DEFAULTS = "model.source", "convert"
 
 def for_conversion(given: list[Assignment], source: StoredModel, reference: str) -> list[Assignment]:
     """The given settings, after those of the config `convert` and of the source."""
+    named = [one for one in given if one.key == NAME]
+    require(named, "A conversion needs `model.attention`: a name, or a list over the layers with `keep`.")
+    recipe = target_attention(source.architecture, _entries(given, named[-1]))
     network = source.architecture.resolved().to_dict() | {"document_mask": source.document_mask}
+    network["window"] = target_window(source.architecture, recipe)
     del network["vocab_size"], network["attention"], network["init"]
     implied = {"model": network | {"class_path": "Conversion", "teacher": reference}}
     before = assignments_of(read_config(DEFAULTS), DEFAULTS) + stored_assignments(implied, reference)
     before.append(
         Assignment("data.context", min(read_config(DEFAULTS)["data"]["context"], source.context), reference)
     )
-    named = [one for one in given if one.key == NAME]
-    require(named, "A conversion needs `model.attention`: a name, or a list over the layers with `keep`.")
-    recipe = target_attention(source.architecture, _entries(given, named[-1]))
     # It has the source's arguments too.
     chosen = Assignment(NAME, [one.to_dict() for one in recipe.pattern], named[-1].origin, stored=True)
     return [*before, *(one for one in given if not one.key.startswith(ATTENTION)), chosen]

@@ -39,6 +39,8 @@ KEYS = (
 HERE = "$HERE/"
 CONTROL = "unconverted"
 MAX_LABEL = 60
+# Control codes, line separators, overrides of the direction of writing, and what is no character.
+_NOT_IN_A_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 MAX_RUNS = 2000
 ATTENTION = "model.attention.name"
 # The sweep sets these for each run.
@@ -194,7 +196,9 @@ def _arm(name: str, given: Any, seeds: list[int], reference: str) -> Arm:
     settings = read_settings(given, origin)
     own, label = settings.pop("seeds", None), settings.pop("label", "")
     require(
-        type(label) in (str, int, float) and str(label).isprintable() and len(str(label)) <= MAX_LABEL,
+        type(label) in (str, int, float)
+        and not _NOT_IN_A_LINE.search(str(label))
+        and len(str(label)) <= MAX_LABEL,
         f"{origin}: a label is one line of up to {MAX_LABEL} characters.",
     )
     return Arm(name, settings, seeds if own is None else read_seeds(own, origin), str(label).strip())

@@ -158,3 +158,10 @@ def test_from_python_with_a_trainer_of_ones_own(teacher, tiny):
 def test_a_mistake_is_named(lightning, teacher, settings, flags, cause):
     assert cause in lightning("convert", teacher, *settings, *flags, "--run_dir=out", status=2).err
     assert not Path("out").exists()
+
+
+def test_a_windowed_teacher_becomes_recurrent(lightning, settings, tmp_path):
+    save_pretrained(tmp_path / "model", "gemma3_text")
+    flags = ["--model.attention=[keep, gla]", "--trainer.max_steps=0", "--run_dir=out"]
+    lightning("convert", "model", *settings, *flags)
+    assert load_model("out")[0].architecture.windows == [None, None]

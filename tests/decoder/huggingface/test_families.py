@@ -138,12 +138,15 @@ def test_masks_that_older_files_hold_are_passed_over(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "share"), [("openai-community/gpt2", 0), ("EleutherAI/pythia-70m", 2e-5)])
 @torch.no_grad()
-def test_the_real_gpt2():
-    name = "openai-community/gpt2"
-    stored, reference = open_model(name), transformers.AutoModelForCausalLM.from_pretrained(name)
-    ids = torch.tensor([stored.tokenizer.encode("The capital of France is Paris, and that of Italy is")])
+def test_real_weights(name, share):
+    """Pythia's logits lie near 1,000, where a step of fp32 is already 1e-4."""
+    stored, text = open_model(name), "The capital of France is Paris, and that of  Italy is"
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    assert [*stored.tokenizer.prefix_ids, *stored.tokenizer.encode(text)] == ids[0].tolist()
     decoder, expected = stored.load(), reference(ids).logits
-    assert_close(decoder(ids), expected, atol=1e-3, rtol=0)
+    assert_close(decoder(ids), expected, atol=1e-3, rtol=share)
     decoder(ids[:, :-1], cache=(cache := decoder.new_cache(20)))
-    assert_close(decoder(ids[:, -1:], cache=cache), expected[:, -1:], atol=1e-3, rtol=0)
+    assert_close(decoder(ids[:, -1:], cache=cache), expected[:, -1:], atol=1e-3, rtol=share)
