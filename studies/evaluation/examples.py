@@ -66,9 +66,10 @@ def pose(settings: Evaluation, models: Mapping[str, Examinee]) -> Examples:
         for name, needles in zip(models, Needles.of(task, tokenizers, context, settings), strict=True):
             works[name].append(needles)
     seen = frozenset[int]().union(*(one.trained_on for one in models.values()))
+    harness = [HarnessTasks.of(settings, context, tokenizers[0])] if settings.harness_tasks else []
     for name, one in models.items():
         works[name] += QuestionTask.all_of(one.tokenizer, context, seen, settings)
-        works[name] += [HarnessTasks.of(settings)] if settings.harness_tasks else []
+        works[name] += harness
     return Examples(context, text, works)
 
 

@@ -1,40 +1,46 @@
 """Tasks of lm-evaluation-harness (Gao et al., 2024), run by the `lm_eval` package itself."""
 
 import math
-from contextlib import suppress
+import sys
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from attention import ConfigError, require
+from datamodules import Tokenizer
 from datamodules.cache import digest
 from datamodules.corpus.held_out import LOSSY_SHARE
-from datamodules.errors import first_line
+from lightning_modules.inference.export import write_tokenizer
 from lightning_modules.records import caveats
-from lightning_modules.settings.config_files import suggestion
+from studies.evaluation.harness_tasks import task_manager
 from studies.evaluation.pairing import perplexity_terms, ratio_terms
-from studies.evaluation.settings import NEEDLES, POSITION, QA_SETS, Evaluation
+from studies.evaluation.settings import Evaluation
 from studies.evaluation.task import LoadedModel, Row, Score, TaskResult
 from studies.statistics import Interval, share_interval
 
-OWN_TASKS = (POSITION, *NEEDLES, *QA_SETS)
 SAMPLE_KEYS = ("doc_id", "filter", "arguments", "target", "filtered_resps")
 PER_BYTE_OR_WORD = ("bits_per_byte", "byte_perplexity", "word_perplexity")
 
 
 @dataclass(frozen=True)
 class HarnessTasks:
+    """`files` holds the tokenizer by which a task sizes its own examples, and lasts as long as this."""
+
     settings: Evaluation
+    manager: Any
+    files: TemporaryDirectory[str]
 
     @classmethod
-    def of(cls, settings: Evaluation) -> "HarnessTasks":
-        _task_manager(tuple(settings.harness_tasks), tuple(settings.include_path))
-        return cls(settings)
+    def of(cls, settings: Evaluation, trained_context: int, tokenizer: Tokenizer) -> "HarnessTasks":
+        # A copy, since such tasks would run the code in a model's folder, or ask the hub about its id.
+        files = TemporaryDirectory()
+        write_tokenizer(Path(files.name), tokenizer)
+        context = settings.usual_context(trained_context)
+        return cls(settings, task_manager(settings, context, tokenizer, files.name), files)
 
     def __call__(self, model: LoadedModel) -> list[TaskResult]:
         from lm_eval import simple_evaluate
@@ -42,52 +48,19 @@ class HarnessTasks:
         from studies.evaluation.harness_model import HarnessModel
 
         settings = self.settings
-        found = simple_evaluate(
-            asked := HarnessModel(model, settings.usual_context(model.context)),
-            tasks=settings.harness_tasks,
-            task_manager=_task_manager(tuple(settings.harness_tasks), tuple(settings.include_path)),
-            num_fewshot=settings.shots,
-            limit=settings.limit,
-            bootstrap_iters=1000,
-        )
+        with redirect_stdout(sys.stderr):
+            found = simple_evaluate(
+                asked := HarnessModel(model, settings.usual_context(model.context)),
+                tasks=settings.harness_tasks,
+                task_manager=self.manager,
+                num_fewshot=settings.shots,
+                limit=settings.limit,
+                bootstrap_iters=1000,
+                confirm_run_unsafe_code=settings.confirm_run_unsafe_code,
+            )
         # The harness returns results on the first rank only.
         results = [_result(task, found, asked) for task in (found["results"] if found else ())]
         return [result for result in results if result.scores]
-
-
-@cache
-def _task_manager(tasks: tuple[str, ...], include_path: tuple[str, ...]) -> Any:
-    """Also loads the tasks once, so that missing data shows before any model runs."""
-    require(
-        find_spec("lm_eval"),
-        f"{tasks[0]} is not one of attnlab's tasks.{suggestion(tasks[0], OWN_TASKS)} Those of "
-        "lm-evaluation-harness need its package: pip install 'attnlab[harness]'.",
-    )
-    from lm_eval.tasks import TaskManager
-
-    folders = [str(Path(folder).expanduser()) for folder in include_path]
-    manager = TaskManager(include_path=folders, include_defaults=False)
-    if not set(tasks) <= set(manager.all_subtasks):  # Indexing the harness's own tasks takes many seconds.
-        manager = TaskManager(include_path=folders)
-    for task in tasks:
-        hint = suggestion(task, [*OWN_TASKS, *manager.all_tasks]) if task not in manager.all_tasks else ""
-        require(
-            task in manager.all_tasks, f"Unknown task {task}.{hint} For one of your own, add `include_path`."
-        )
-        try:
-            loaded = manager.load([task])["tasks"]
-        except Exception as error:  # A task runs its own code, and reads from the hub.
-            raise ConfigError(
-                f"The harness cannot load {task}. {type(error).__name__}: {first_line(error)}."
-            ) from error
-        require(
-            not any(
-                getattr(one, flag, False) for one in loaded.values() for flag in ("UNSAFE_CODE", "MULTIMODAL")
-            ),
-            f"The task {task} runs the code that a model writes, or needs images or audio. attnlab does "
-            "neither.",
-        )
-    return manager
 
 
 def _result(task: str, found: dict[str, Any], asked: Any) -> TaskResult:
@@ -102,7 +75,11 @@ def _result(task: str, found: dict[str, Any], asked: Any) -> TaskResult:
         if lost and metric in PER_BYTE_OR_WORD:
             scores.append(Score(key.removesuffix(",none"), math.nan, None, directions.get(metric)))
         elif comma and not metric.endswith("_stderr") and isinstance(value, int | float):
-            each = [sample.get(metric) for sample in samples if sample["filter"] == applied]
+            each = [one[metric] for one in samples if one["filter"] == applied and metric in one]
+            if metric.isdecimal():  # RULER's metrics are lengths, and an example of another length has -1.
+                each = [one for one in each if one != -1]
+                if not each:
+                    continue
             interval = _interval(value, values.get(f"{metric}_stderr,{applied}"), each)
             score = Score(key.removesuffix(",none"), float(value), interval, directions.get(metric))
             scores.append(replace(score, terms=_terms(metric, value, each)))

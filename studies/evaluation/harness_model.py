@@ -2,22 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import compress, islice
+from itertools import compress, islice, pairwise
 from typing import Any
 
 import numpy as np
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from attention import require
 from datamodules.corpus.held_out import lost_share
-from decoder import Sampling
+from datamodules.tokenizer.escaping import encode_continuation
 from decoder.generation.scoring import Likelihood, batches_of, score
-from lightning_modules.inference.completion import complete
+from studies.evaluation.harness_generation import Writer
 from studies.evaluation.task import LoadedModel
-
-SAMPLING_KEYS = ("temperature", "top_k", "top_p")
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
@@ -45,9 +42,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def prefix_token_id(self) -> int:
         """Stands for an empty context."""
         tokenizer = self.loaded.tokenizer
-        if tokenizer.prefix_ids:
-            return tokenizer.prefix_ids[0]
-        return tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+        opens_with_eos = tokenizer.prefix_ids == (tokenizer.eos_id,)
+        return tokenizer.eos_id if opens_with_eos or tokenizer.bos_id is None else tokenizer.bos_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         """With the model's prefix, such as BOS, unless the text spells it out."""
@@ -57,6 +53,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [*self.loaded.tokenizer.prefix_ids, *ids]
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        for context, continuation in (request.args for request in requests):
+            require(
+                continuation, f"A choice or target is empty, after {context[-40:]!r}. Repair that example."
+            )
         found = list(super().loglikelihood(requests, disable_tqdm=True))
         self._count_cut(requests)
         return found
@@ -68,9 +68,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """Spaces at the end of a context move to the continuation, which may leave it empty."""
         before, after = super()._encode_pair(context, continuation)
+        if not after:  # It has merged into the context's last token, and would get a probability of 1.
+            after = encode_continuation(
+                context[len(context.rstrip()) :] + continuation, self.loaded.tokenizer
+            )
         return before or [self.prefix_token_id], after
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        for (context, continuation), _context, more in requests:
+            require(more, f"The choice {continuation!r} after {context[-40:]!r} has no token to score.")
         self._too_long = [len(context) + len(more) > self.max_length + 1 for _, context, more in requests]
         found = self._score("log-likelihoods", [(context, more) for _, context, more in requests])
         return [(-one.nats, one.greedy) for one in found]
@@ -80,18 +86,16 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         for task in {request.task_name for request in requests}:
             texts = [one.args[0] for one in requests if one.task_name == task and one.args[0].strip()]
             self.lost[task] = lost_share(texts, tokenizer, (np.array(tokenizer.encode(one)) for one in texts))
-        windows = [
-            list(
-                get_rolling_token_windows(
-                    self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
-                )
-            )
-            for request in requests
-        ]
-        found = iter(
-            self._score("perplexities", [make_disjoint_window(one) for text in windows for one in text])
-        )
+        windows = [self._windows(request.args[0]) for request in requests]
+        found = iter(self._score("perplexities", [one for text in windows for one in text]))
         return [-sum(one.nats for one in islice(found, len(text))) for text in windows]
+
+    def _windows(self, text: str) -> list[tuple[list[int], list[int]]]:
+        """The harness's rolling windows. `hf` would also score a BOS that its tokenizer adds, as if text."""
+        prefix = self.loaded.tokenizer.prefix_ids or [self.prefix_token_id]
+        ids, size = [*prefix, *self.loaded.tokenizer.encode(text)], self.max_length
+        cuts = [len(prefix), *range(size + 1, len(ids), size), len(ids)]
+        return [(ids[max(end - size - 1, 0) : at], ids[at:end]) for at, end in pairwise(cuts) if at < end]
 
     def _score(self, task: str, pairs: Sequence[tuple[list[int], list[int]]]) -> list[Likelihood]:
         continuations = [more for _, more in pairs]
@@ -123,10 +127,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def _generate(self, contexts: list[str], given: dict[str, Any]) -> list[str]:
         model, options = self.loaded, dict(normalize_gen_kwargs(given))
-        stops, room = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
-        chosen = {key: options.pop(key) for key in SAMPLING_KEYS if key in options}
-        sampled: dict[str, Any] = {"temperature": 1.0} | chosen if options.pop("do_sample") else {}
-        require(not options, f"The task generates with {', '.join(options)}, which attnlab does not have.")
+        end = model.tokenizer.decode([self.eot_token_id])
+        stops, room = [stop for stop in (*options.pop("until"), end) if stop], options.pop("max_gen_toks")
+        writer = Writer(model, stops, room, options)
         require(
             room < self.max_length,
             f"The task generates up to {room} tokens, and {model.name}'s context is {self.max_length}. "
@@ -137,9 +140,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         prompts = [ids[room - self.max_length :] for ids in whole]
 
         def write(batch: Sequence[int]) -> list[str]:
-            sampling, asked = Sampling(**sampled, seed=batch[0]), [prompts[index] for index in batch]
-            written = complete(model.decoder, model.tokenizer, asked, room, sampling, stops, len(batch))
-            texts = (model.tokenizer.backend.decode(one.ids, skip_special_tokens=True) for one in written)
+            written = writer([prompts[index] for index in batch], seed=batch[0])
+            texts = (model.tokenizer.backend.decode(ids, skip_special_tokens=True) for ids in written)
             return [postprocess_generated_text(text, stops, None) for text in texts]
 
         return model.in_batches(

@@ -13,6 +13,7 @@ from itertools import cycle, groupby, islice
 from attention import require
 from datamodules import Tokenizer
 from datamodules.cache import digest
+from datamodules.progress import progress
 from decoder.generation.scoring import batches_of
 from lightning_modules.inference.completion import complete, encode_prompt
 from studies.evaluation.settings import NEEDLES, Evaluation
@@ -60,7 +61,8 @@ class Needles:
         context, trials = settings.long_context(trained_context), settings.limit or TRIALS
         haystacks: list[Haystack] = []
         for length in (context // 8, context // 4, context // 2, context):
-            made = [_haystack(tokenizers, NEEDLES[task], length, trial) for trial in range(trials)]
+            numbers = progress(f"Hiding needles in {length:,} tokens", range(trials), unit="needle")
+            made = [_haystack(tokenizers, NEEDLES[task], length, trial) for trial in numbers]
             haystacks += filter(None, made) if all(made) else []
         require(haystacks, f"The task {task} does not fit {context} tokens. Raise `context`.")
         return [

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from attention import require
 from lightning_modules.checkpoints.dtype import DType
@@ -14,6 +14,7 @@ NEEDLES = {"needle": 1, "needle_multikey": 4}
 QA_SETS = ("popqa", "triviaqa", "hotpotqa", "nq")
 HARNESS_PREFIX = "harness:"
 MAX_CONTEXT = 2**20
+MAX_NEEDLES = 10_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Evaluation:
         include_path: Folders with YAML files of your own tasks for the harness.
         batch_tokens: About how many tokens a device takes at once. By default 2,048, or 32,768 on a GPU.
         dtype: The type of the weights. By default float32 on a CPU, and the stored type on a GPU.
+        metadata: Arguments for the harness's tasks that make their own examples, as JSON.
+        confirm_run_unsafe_code: Allow the harness's tasks that run the code which a model writes.
     """
 
     tasks: Sequence[str]
@@ -41,6 +44,8 @@ class Evaluation:
     include_path: Sequence[str] = ()
     batch_tokens: int | None = None
     dtype: DType | None = None
+    metadata: dict[str, Any] | None = None
+    confirm_run_unsafe_code: bool = False
 
     def __post_init__(self) -> None:
         for name in ("tasks", "include_path"):
@@ -64,6 +69,12 @@ class Evaluation:
             )
         require((self.context or 0) <= MAX_CONTEXT, f"`context` can be {MAX_CONTEXT:,} at most.")
         require(self.dtype in (None, *get_args(DType)), f"`dtype` is one of {', '.join(get_args(DType))}.")
+        require(isinstance(self.metadata, dict | None), f"`metadata` is a mapping, not {self.metadata!r}.")
+        require(type(self.confirm_run_unsafe_code) is bool, "`confirm_run_unsafe_code` is true or false.")
+        require(
+            (self.limit or 0) <= MAX_NEEDLES or NEEDLES.keys().isdisjoint(self.tasks),
+            f"For needles, `limit` is how many are made at each length, and can be {MAX_NEEDLES:,} at most.",
+        )
         require(self.text is None or isinstance(self.text, str), f"`text` is a path, not {self.text!r}.")
         require(self.text is None or POSITION in self.tasks, "Only the task position reads `text`. Add it.")
         for folder in self.include_path:

@@ -72,7 +72,9 @@ def evaluate_models(
             ranks = fabric.global_rank, fabric.world_size
             decoder = stored.load(fabric.device, dtype=settings.dtype)
             decoder.stack_projections()
-            model = LoadedModel(name, decoder, stored.tokenizer, examples.context, size, *ranks)
+            model = LoadedModel(
+                name, decoder, stored.tokenizer, examples.context, size, *ranks, stored.source_files
+            )
             dtypes[name] = str(decoder.head_weight.dtype).removeprefix("torch.")
             with using_library(matmul_library(fabric.device)):
                 results[name] = [result for work in examples.works[name] for result in work(model)]

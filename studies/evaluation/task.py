@@ -1,6 +1,6 @@
 """What every task is given, and what it returns."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ class LoadedModel:
     Attributes:
         context: The shortest that any model of the evaluation was trained on.
         batch_tokens: About how many tokens it takes at once.
+        source_files: The settings of the Hugging Face model that it is or comes from.
     """
 
     name: str
@@ -31,6 +32,7 @@ class LoadedModel:
     batch_tokens: int
     rank: int = 0
     ranks: int = 1
+    source_files: Mapping[str, str] = field(default_factory=dict)
 
     def in_batches(
         self, task: str, batches: Iterable[Sequence[int]], work: Callable[[Sequence[int]], Iterable[Answer]]

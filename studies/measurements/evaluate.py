@@ -112,7 +112,8 @@ def _examinee(experiment: Experiment, context: int) -> Examinee:
 
 def _identity(evaluation: Evaluation) -> list[object]:
     """Its settings, with the content of each file in place of its name."""
-    settings = {key: value for key, value in asdict(evaluation).items() if key != "dtype" or value}
+    optional = ("dtype", "metadata", "confirm_run_unsafe_code")
+    settings = {key: value for key, value in asdict(evaluation).items() if key not in optional or value}
     settings |= {"tasks": [task.partition("=")[0] for task in evaluation.tasks], "include_path": []}
     settings |= {"text": evaluation.text and Corpus(evaluation.text).source_digest(), "batch_tokens": None}
     # Scores on only the first passage of each document would not pair with these.
