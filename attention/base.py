@@ -8,29 +8,31 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
-from attention.cache import LayerSlot, Memory, length_of
+from attention.cache import Memory, Slot, length_of
 from attention.errors import require
 from attention.initialization import attention_rule
 from attention.kernels import Kernel, LogitChange, ScoreMod, Task
 from attention.precision import compute_dtype
 from attention.rotary import Rotary
 from attention.spec import LayerSpec
-from attention.static import StaticSlot
 from attention.teacher import Teacher
 from attention.tokens import Tokens
 from attention.training import ADDED_LOSS, ParameterSettings, Recorder, Terms
 
 # Each of these is derived from the listed ones. A subclass that overrides any of those does not
 # inherit it, since it would no longer compute the same function.
+_FUNCTION = ("query", "memory", "expand", "attend", "weigh", "output", "forward")
 _DERIVED_FROM = {
-    "decode": ("expand",),
-    "keys_in_any_order": ("expand", "decode", "score_mod", "forward"),
-    "bilinear_forms": ("query", "memory", "expand"),
-    "as_teacher": ("query", "memory", "expand", "output", "forward"),
+    "decode": ("expand", "attend"),
+    "keys_in_any_order": ("expand", "attend", "decode", "score_mod", "weigh", "forward"),
+    "bilinear_forms": ("query", "memory", "expand", "attend"),
+    "as_teacher": _FUNCTION,
     "start_from": ("query", "memory", "expand"),
-    "llama_weights": ("query", "memory", "expand", "score_mod", "sink_logits", "output", "forward"),
-    "kernel_task": ("score_mod", "sink_logits"),
+    "llama_weights": (*_FUNCTION, "score_mod", "sink_logits"),
+    "kernel_task": ("score_mod", "sink_logits", "weigh"),
 }
+# `decode` saves rebuilding the keys, which costs little beside more queries than this.
+MOST_DECODED_QUERIES = 1024
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Context:
 
     Attributes:
         tokens: The tokens of this pass.
-        history: The cached tokens, followed by those of this pass.
+        history: The cached tokens and those of this pass, as the memory has them.
         kernel: Computes attention under this layer's masks.
         slot: This layer's part of the KV cache, if there is one.
         recording: This pass computes a training loss, so loss terms and logged values count.
@@ -48,7 +50,7 @@ class Context:
     tokens: Tokens
     history: Tokens
     kernel: Kernel
-    slot: LayerSlot | StaticSlot | None = None
+    slot: Slot | None = None
     recording: bool = False
 
 
@@ -61,8 +63,9 @@ class Attention(nn.Module):
         scale: Multiplies the logits. None means 1 / sqrt(Dk), where Dk is the size of a query head.
         lookback: The furthest that `query` or `memory` reads back, through `tokens.shift` or a `ShortConv`.
         reads_first_memory: Whether `query` or `memory` reads `tokens.first_memory`.
-        keys_in_any_order: `expand`, `decode` and `score_mod` take each cached token by itself, wherever it
-            stands. A compiled step, or one over a window's ring, then reads the cache without a copy.
+        keys_in_any_order: What reads the memory takes each token by itself, wherever it stands. A step then
+            reads the cache without a copy, and prompts share their prefixes. It is false in a subclass that
+            overrides such a method and does not set it.
         matrix_stacks: Names of `[..., out, in]` parameters that Muon should treat as matrices.
         conversion_defaults: Arguments whose defaults differ when a pretrained layer is converted to this one.
         set_by_constructor: Names of the parameters to which a plugin's constructor gave values of its own.
@@ -72,7 +75,7 @@ class Attention(nn.Module):
     scale: float | None = None
     lookback: int = 0
     reads_first_memory: bool = False
-    keys_in_any_order: bool = False
+    keys_in_any_order: bool = True
     matrix_stacks: ClassVar[tuple[str, ...]] = ()
     conversion_defaults: ClassVar[Mapping[str, Any]] = {}
     set_by_constructor: frozenset[str] = frozenset()
@@ -92,7 +95,7 @@ class Attention(nn.Module):
 
         for method, sources in _DERIVED_FROM.items():
             if min(map(distance, sources)) < distance(method):
-                setattr(cls, method, getattr(Attention, method))
+                setattr(cls, method, method != "keys_in_any_order" and getattr(Attention, method))
 
     def query(self, x: Tensor, tokens: Tokens) -> Tensor:
         """Map `[B, T, width]` to the queries, `[B, T, H, Dk]`, token by token but for `lookback`."""
@@ -117,9 +120,21 @@ class Attention(nn.Module):
         """`[H]`: one more logit in each head's softmax, with no value behind it. Or None."""
         return None
 
-    def decode(self, query: Tensor, memory: Memory, tokens: Tokens, kernel: Kernel) -> Tensor:
-        """Attend over a KV cache. Override this where there is a faster way than through `expand`."""
+    def weigh(self, logits: Tensor, visible: Tensor) -> Tensor:
+        """The attention weights, from whole rows of logits `[B, H, T, S]` in fp32, with their keys in order.
+
+        `visible` broadcasts to that shape. Elsewhere the logit is the lowest finite number, and the weight
+        becomes zero whatever this returns.
+        """
+        return logits.softmax(dim=-1)
+
+    def attend(self, query: Tensor, memory: Memory, tokens: Tokens, kernel: Kernel) -> Tensor:
+        """The heads' outputs, `[B, T, H, Dv]`, in training and in decoding. It may call the kernel often."""
         return kernel(query, *self.expand(memory, tokens))
+
+    def decode(self, query: Tensor, memory: Memory, tokens: Tokens, kernel: Kernel) -> Tensor:
+        """`attend`, for a few queries against a KV cache. Override this where there is a faster way."""
+        return self.attend(query, memory, tokens, kernel)
 
     def output(self, heads: Tensor, x: Tensor) -> Tensor:
         """Project the heads' outputs, `[B, T, H, Dv]`, to `[B, T, width]`."""
@@ -154,6 +169,8 @@ class Attention(nn.Module):
 
     def kernel_task(self) -> Task:
         """What this layer needs of a kernel."""
+        if type(self).weigh is not Attention.weigh:
+            return "weigh"
         changes = type(self).score_mod is not Attention.score_mod or self.sink_logits() is not None
         return "score_mod" if changes else "softmax"
 
@@ -212,22 +229,10 @@ class Attention(nn.Module):
             memory = {name: t.to(compute_dtype(t)) if t.is_floating_point() else t for name, t in own.items()}
             if context.slot is not None:
                 memory = context.slot.append(memory)
-        key_length = length_of(memory)
-        history = context.history.last(key_length)
-        kernel = kernel_of(self, query, memory, history, context)
-        if key_length > x.shape[1]:
-            heads = self.decode(query, memory, history, kernel)
-        else:
-            heads = kernel(query, *self.expand(memory, history))
-        return self.output(heads, x), memory
-
-
-def takes_any_order(attention: Attention) -> bool:
-    """Whether the layer says so, or overrides nothing that sees the cached tokens."""
-    return attention.keys_in_any_order or all(
-        getattr(type(attention), name) is getattr(Attention, name)
-        for name in _DERIVED_FROM["keys_in_any_order"]
-    )
+        kernel = kernel_of(self, query, memory, context.history, context)
+        decoding = x.shape[1] < length_of(memory) and x.shape[1] <= MOST_DECODED_QUERIES
+        heads = (self.decode if decoding else self.attend)(query, memory, context.history, kernel)
+        return self.output(kernel.edits("heads", heads) if kernel.edits else heads, x), memory
 
 
 def project(
@@ -247,15 +252,15 @@ def kernel_of(
     attention: Attention, query: Tensor, memory: Memory, tokens: Tokens, context: Context
 ) -> Kernel:
     """The context's kernel, with the layer's scale and its changes to the logits."""
-    score_mod, sinks = attention.score_mod(memory, tokens), attention.sink_logits()
-    return replace(
-        context.kernel,
-        scale=query.shape[-1] ** -0.5 if attention.scale is None else attention.scale,
-        change=None if score_mod is None and sinks is None else LogitChange(score_mod, sinks),
-    )
+    score_mod, sinks, given = attention.score_mod(memory, tokens), attention.sink_logits(), context.kernel
+    weigh = None if type(attention).weigh is Attention.weigh else attention.weigh
+    plain = score_mod is None and sinks is None and weigh is None
+    scale = query.shape[-1] ** -0.5 if attention.scale is None else attention.scale
+    change = None if plain else LogitChange(score_mod, sinks, weigh)
+    return Kernel(given.backend, given.mask, scale, change, given.edits)
 
 
-def attend(
+def call_layer(
     attention: Attention, x: Tensor, context: Context, memory: Memory | None
 ) -> tuple[Tensor, Memory, Terms]:
     """Call a layer, and also return its loss terms and logged values.

@@ -1,13 +1,15 @@
 """The base class of linear attentions and state-space layers, which fold their memory into a state."""
 
+import torch
 from torch import Tensor
 
 from attention.base import Attention, Context, kernel_of, project
 from attention.cache import Memory
+from attention.cache.store import keep
 from attention.errors import ConfigError, require
 from attention.kernels import Task, Updates
 from attention.kernels.fused import repeat_heads
-from attention.precision import compute_dtype
+from attention.precision import at_least_fp32, compute_dtype
 from attention.spec import LayerSpec
 
 # What `memory` may return, each with its shapes.
@@ -29,9 +31,14 @@ class Recurrent(Attention):
         u  = beta (v - S^T k), which is the delta rule, or without beta, u = v
         S <- S + k u^T
         head = scale S^T q + skip
+
+    Attributes:
+        heads_in_fp32: `output` gets the heads before they are rounded to 16 bits. Set it if that divides one
+            sum over the tokens by another, since such sums outgrow fp16.
     """
 
     keys_in_any_order = True  # It caches none.
+    heads_in_fp32 = False
 
     def __init__(self, spec: LayerSpec) -> None:
         require(
@@ -39,7 +46,7 @@ class Recurrent(Attention):
             f"{type(self).__name__} is recurrent, so it has no KV cache that layers could share. "
             "Set `model.layer_groups.share` to weights or to a submodule.",
         )
-        for method in ("expand", "decode", "score_mod", "sink_logits"):
+        for method in ("expand", "attend", "decode", "score_mod", "sink_logits", "weigh"):
             require(
                 getattr(type(self), method) is getattr(Attention, method),
                 f"{type(self).__name__} defines {method}, which belongs to softmax attention. "
@@ -58,13 +65,16 @@ class Recurrent(Attention):
             )
         query, memory = project(self, x, context)
         kernel, slot = kernel_of(self, query, memory, context.tokens, context), context.slot
-        state = None if slot is None else slot.state
-        heads, state = kernel.recur(query.to(compute_dtype(x)), _updates(query, memory), state)
+        dtype, state = compute_dtype(x), None if slot is None else slot.store.state.get("S")
+        heads, state = kernel.recur(query.to(dtype), _updates(query, memory), state)
         if slot is not None:
-            slot.state = state
+            keep(slot.store.state, {"S": state}, slot.step)
+        heads = at_least_fp32(heads) if self.heads_in_fp32 else heads.to(dtype)
+        if dtype == torch.float16:  # A division by an overflow would give zero, which no check notices.
+            heads = heads.masked_fill(heads.isinf(), torch.nan)
         if "skip" in memory:
             heads = heads + memory["skip"].to(heads.dtype)
-        return self.output(heads, x), memory
+        return self.output(kernel.edits("heads", heads) if kernel.edits else heads, x), memory
 
 
 def _updates(query: Tensor, memory: Memory) -> Updates:

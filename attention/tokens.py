@@ -39,7 +39,7 @@ class Tokens:
         if size % 2:
             raise ConfigError(f"RoPE rotates pairs of channels, so head_dim must be even, not {size}.")
         kind = size, t.dtype, t.ndim
-        cos, sin = remember(self._memo, kind, lambda: self._tables_like(*kind))
+        cos, sin = remember(self._memo, kind, lambda: self._tables(*kind))
         # Not `roll`, which compiles to a slower loop.
         swapped = torch.cat(t.chunk(2, dim=-1)[::-1], dim=-1)
         return swapped.mul_(sin).addcmul_(t, cos)
@@ -75,44 +75,23 @@ class Tokens:
         return tokens
 
     def with_rotary(self, rotary: Rotary) -> "Tokens":
-        if rotary == self.rotary:
+        if rotary is self.rotary or rotary == self.rotary:
             return self
         return remember(self._memo, rotary, lambda: Tokens(self.ids, self.positions, rotary, self.first))
-
-    def last(self, count: int) -> "Tokens":
-        """The newest `count` tokens."""
-        if count == self.ids.shape[1]:
-            return self
-        return remember(
-            self._memo, count, lambda: Tokens(self.ids[:, -count:], self.positions[:, -count:], self.rotary)
-        )
 
     def between(self, start: int, end: int) -> "Tokens":
         ids, positions = self.ids[:, start:end], self.positions[:, start:end]
         return remember(self._memo, ("between", start, end), lambda: Tokens(ids, positions, self.rotary))
 
-    def column(self, index: int, ids: Tensor) -> "Tokens":
-        """Tokens `[B, 1]` at the positions of this column, which read RoPE's tables from these."""
-        tokens = Tokens(ids, self.positions[:, index, None], self.rotary)
-        tokens._memo["column of"] = self, index
-        return tokens
-
-    def _tables_like(self, size: int, dtype: torch.dtype, axes: int) -> tuple[Tensor, Tensor]:
-        column_of = None if torch.compiler.is_compiling() else self._memo.get("column of")
-        source, index = column_of or (self, slice(None))
-        cos, sin = remember(source._memo, (size, dtype), lambda: source._tables(size, dtype))
-        shape = (*self.positions.shape, *[1] * (axes - 3), size)
-        return cos[:, index].view(shape), sin[:, index].view(shape)
-
-    def _tables(self, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _tables(self, size: int, dtype: torch.dtype, axes: int) -> tuple[Tensor, Tensor]:
         # Angles are never stored on a module: a cast to bf16 would merge positions 256 and 257.
         exact = torch.promote_types(dtype, torch.float32)
         angles = self.positions[..., None] * self.rotary.frequencies(size, exact, self.positions.device)
         cos, sin = angles.cos(), angles.sin()
         if (gain := self.rotary.gain) != 1:
             cos, sin = gain * cos, gain * sin
-        cos, sin = cos.to(dtype), sin.to(dtype)
-        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+        cos, sin, shape = cos.to(dtype), sin.to(dtype), (*self.positions.shape, *[1] * (axes - 3), size)
+        return torch.cat([cos, cos], dim=-1).view(shape), torch.cat([-sin, sin], dim=-1).view(shape)
 
 
 def rotated_channels(size: int, fraction: float) -> int:

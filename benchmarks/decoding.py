@@ -31,7 +31,6 @@ def _ours(
     )
     decoder = Decoder(architecture).to(machine.device, machine.dtype).eval()
     decoder.backend = BACKENDS[choose_kernel("auto", machine.device, machine.dtype).name]
-    decoder.stack_projections()
     return Decoding(
         decoder, random_ids(VOCABULARY, rows, context, machine.device), STEPS * (machine.turns + 3)
     )

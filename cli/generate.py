@@ -73,8 +73,6 @@ def generate_command(arguments: list[str]) -> None:
     decoder = model.load(options.device, options.kernel, options.dtype)
     if options.compile:
         compile_decoding(decoder)
-    else:
-        decoder.stack_projections()
     stop = [string.replace("\\n", "\n") for string in options.stop]
     with torch.inference_mode():
         for piece in stream(decoder, model.tokenizer, prompt, options.max_new_tokens, sampling, stop):

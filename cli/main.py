@@ -11,7 +11,7 @@ from contextvars import copy_context
 from importlib import import_module, metadata
 
 from cli.flags import with_flags
-from cli.process import import_quickly, keep_freed_memory
+from cli.process import import_quickly, keep_freed_memory, share_cores
 from datamodules.io.secrets import conceal
 
 # The command NAME is the function `NAME_command` of the module named here.
@@ -81,20 +81,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(command: str, arguments: list[str]) -> int:
     if command in ("fit", "convert", "sweep", "compare", "evaluate"):
         keep_freed_memory()
+    share_cores()
     import_quickly(module := f"cli.{COMMANDS[command][0]}")
 
     from attention import ConfigError, PluginError
     from datamodules import DataError
     from lightning_modules.errors import RunError
     from lightning_modules.experiment.runs import quieten_lightning
-    from lightning_modules.hardware.cores import sharing_cores
     from lightning_modules.hardware.memory import is_out_of_memory
 
     quieten_lightning()
     sys.argv[1:] = conceal(sys.argv[1:])  # W&B stores them.
     try:
-        with sharing_cores():
-            return int(getattr(import_module(module), f"{command}_command")(arguments) or 0)
+        return int(getattr(import_module(module), f"{command}_command")(arguments) or 0)
     except (ConfigError, DataError) as error:
         if isinstance(error, PluginError):
             traceback.print_exception(error.__cause__)

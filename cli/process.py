@@ -23,6 +23,12 @@ def keep_freed_memory() -> None:
             os.environ[variable] = str(size)  # For the processes that this one starts, such as a sweep's.
 
 
+def share_cores() -> None:
+    """Have idle OpenMP threads spin only briefly. Longer spins double the time of runs that share cores."""
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 def is_the_command() -> bool:
     """False in a program that calls `main`, whose own attentions another process would not know."""
     script = Path(sys.argv[0])

@@ -133,10 +133,13 @@ class Architecture:
             shape.yarn if shape.rope_yarn else None,
         )
 
-    def rotary_at(self, layer: int) -> Rotary:
-        thetas = self.shape.rope_local_thetas
-        theta = thetas[layer % len(thetas)] if thetas else None
-        return self.rotary if theta is None else Rotary(theta)
+    @property
+    def rotaries(self) -> list[Rotary]:
+        """That of each layer."""
+        pattern = [
+            self.rotary if one is None else Rotary(one) for one in self.shape.rope_local_thetas or [None]
+        ]
+        return [pattern[layer % len(pattern)] for layer in range(self.shape.layers)]
 
     def spec(self, layer: int) -> LayerSpec:
         shape, groups = self.shape, self.layer_groups

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from attention import Attention, Context, Memory, RMSNorm
-from attention.base import attend
+from attention.base import call_layer
+from attention.operations.edits import Site
 from attention.training import Terms
-from decoder.linear import Linear, one_product, stack_weights
+from decoder.linear import Linear
 from decoder.shape import Shape
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -38,15 +39,8 @@ class FeedForward(nn.Module):
         self.down = Linear(shape.ffn_size, shape.width, shape.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        activation = ACTIVATIONS[self.kind]
-        with one_product(x):
-            if self.gate is None:
-                hidden = activation(self.up(x))
-            elif torch.is_grad_enabled():
-                up = self.up(x)
-                hidden = activation(self.gate(x)) * up
-            else:  # Half the memory, which a CPU's cache repays with a tenth of the time.
-                hidden = activation(self.gate(x)).mul_(self.up(x))
+        activation, up = ACTIVATIONS[self.kind], self.up(x)
+        hidden = activation(up) if self.gate is None else activation(self.gate(x)) * up
         return cast(Tensor, self.down(hidden))
 
 
@@ -67,18 +61,15 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context, memory: Memory | None) -> tuple[Tensor, Memory, Terms]:
         """Returns the new residual stream, `[B, T, width]`, and the attention's memory and terms."""
-        with one_product(normed := self.attention_norm(x)):
-            attended, used, terms = attend(self.attention, normed, context, memory)
+        edit = context.kernel.edits or _unchanged
+        attended, used, terms = call_layer(self.attention, self.attention_norm(x), context, memory)
+        attended = edit("attention", attended)
         if self.output_bias is not None:
             attended = attended + self.output_bias
         y = x + self.attention_post_norm(attended)
-        return y + self.ffn_post_norm(self.ffn(self.ffn_norm(x if self.parallel else y))), used, terms
+        fed = edit("ffn", self.ffn(self.ffn_norm(x if self.parallel else y)))
+        return edit("residual", y + self.ffn_post_norm(fed)), used, terms
 
-    def stack_projections(self) -> None:
-        """Stack the weights that read the attention's input, and those that read the feed-forward's."""
-        for part, output in ((self.attention, "out"), (self.ffn, "down")):
-            stack_weights(
-                layer
-                for name, layer in part.named_children()
-                if type(layer) is Linear and name != output and layer.in_features == self.attention.spec.width
-            )
+
+def _unchanged(site: Site, t: Tensor) -> Tensor:
+    return t

@@ -13,7 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from attention import Mask, ShortConv, require
 from attention.cache import Cache
-from attention.kernels import Backend, LogitChange, Parts, Updates, eager
+from attention.kernels import Backend, LogitChange, Parts, Updates
+from attention.kernels.interface import TASKS
+from attention.operations import softmax
 from decoder.architecture import Architecture
 from decoder.construction import is_plugin
 from decoder.network import Decoder
@@ -122,7 +124,7 @@ def _count(architecture: Architecture, context: int, device: torch.device) -> tu
     decoder = _build(architecture, device)
     decoder.backend = attention = _CountingBackend()
     ids = torch.zeros(1, context, dtype=torch.long, device=device)
-    cache = decoder.new_cache(context)
+    cache = decoder.new_cache(context, chunk=context)
     for convolution in (one for one in decoder.modules() if isinstance(one, ShortConv)):
         convolution.register_forward_hook(attention.count_convolution)
     with torch.no_grad(), FlopCounterMode(display=False) as products:
@@ -142,8 +144,8 @@ def _count(architecture: Architecture, context: int, device: torch.device) -> tu
 
 def _bytes(cache: Cache) -> tuple[int, int]:
     """In fp32 and in 16 bits."""
-    states = sum(slot.state.nbytes for slot in cache.slots if slot.state is not None)
-    held = [t for slot in cache.slots for t in (*slot.storage.values(), *slot.per_sequence)]
+    states = sum(t.nbytes for store in cache.stores for t in store.state.values())
+    held = [t for store in cache.stores for t in (*store.entries.tensors.values(), *store.per_sequence)]
     narrowed = sum(t.untyped_storage().nbytes() for t in held if t.dtype == torch.float32) - states
     return cache.nbytes, cache.nbytes - narrowed // 2
 
@@ -181,7 +183,7 @@ def refuse_unused_parameters(decoder: Decoder, ids: Tensor) -> None:
 class _CountingBackend(Backend):
     """Counts attention's matrix products without doing them."""
 
-    tasks = ("softmax", "score_mod", "recurrence")
+    tasks = TASKS
 
     def __init__(self) -> None:
         self.flops = self.masked = 0
@@ -200,7 +202,10 @@ class _CountingBackend(Backend):
     ) -> Tensor:
         score = query.new_zeros(1, 1, 1, 1)
         if change.score_mod is not None and torch.is_grad_enabled():
-            score = eager.modify(score, change.score_mod, keys[0].shape[1] - 1, 0)
+            score = softmax.modify(score, change.score_mod, keys[0].shape[1] - 1, 0)
+        if change.weigh is not None and torch.is_grad_enabled():
+            score = score.expand(len(query), query.shape[2], 1, 1)
+            score = softmax.weighed(score, torch.zeros_like(score, dtype=torch.bool), change.weigh)
         return self(query, keys, values, mask, scale) + _depending_on(score, change.sinks).to(query.dtype)
 
     def recurrent(

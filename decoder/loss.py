@@ -209,25 +209,20 @@ def _probabilities(
         torch.softmax(scores, dim=1, out=scores)
         # From the best token's probability, which cannot underflow as the target's can.
         losses = torch.where(targets[rows] >= 0, below_best - scores.amax(dim=1).log(), 0.0)
-        yield rows, losses, scores[:, : len(weight)]
+        yield rows, losses, scores
 
 
 def _logits(
     hidden: Tensor, weight: Tensor, softcap: float | None, chunks: list[slice]
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Yield each chunk's rows and their logits, in one buffer. Any columns beyond the vocabulary are -inf."""
+    """Yield each chunk's rows and their logits, in one buffer."""
     vocabulary = len(weight)
     # A CPU multiplies a large vocabulary faster in tiles. The softmax stays whole: a sum over tiles would be
     # nearer the true loss, by 2e-5 a token, and so disagree with torch's cross-entropy and other tools.
     tile = 1024 if hidden.is_cpu and vocabulary >= 2**14 else vocabulary
-    # Rows that lie a multiple of 4 KB apart, as with 49,152 tokens, evict each other from a CPU's cache.
-    padding = 16 if hidden.is_cpu and vocabulary % 1024 == 0 else 0
-    buffer = hidden.new_empty(
-        chunks[0].stop if chunks else 0, vocabulary + padding, dtype=_at_least_fp32(weight)
-    )
+    buffer = hidden.new_empty(chunks[0].stop if chunks else 0, vocabulary, dtype=_at_least_fp32(weight))
     for rows in chunks:
-        padded = buffer[: rows.stop - rows.start]
-        scores = padded[:, :vocabulary]
+        scores = buffer[: rows.stop - rows.start]
         if scores.dtype == hidden.dtype:
             for tokens, part in zip(weight.split(tile), scores.split(tile, dim=1), strict=True):
                 torch.mm(hidden[rows], tokens.T, out=part)
@@ -235,8 +230,7 @@ def _logits(
             scores.copy_(hidden[rows] @ weight.T)
         if softcap is not None:
             scores.div_(softcap).tanh_().mul_(softcap)
-        padded[:, vocabulary:] = -torch.inf
-        yield rows, padded
+        yield rows, scores
 
 
 def _chunks(hidden: Tensor, weight: Tensor, least: int = 256) -> list[slice]:

@@ -1,8 +1,8 @@
 """The decoder: embeddings, blocks and the output head."""
 
 import itertools
+import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, cast
 
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from attention import Cache, ConfigError, Context, Kernel, Mask, Memory, Recurrent, Tokens, require
+from attention.cache import Step
 from attention.kernels import BACKENDS, Backend
 from attention.precision import compute_dtype
-from attention.static import StaticSlot
 from attention.training import ADDED_LOSS, Terms, is_loss
 from decoder.architecture import Architecture
 from decoder.block import Block, new_norm
@@ -27,7 +27,10 @@ from decoder.loss import (
     summed_cross_entropy,
     token_cross_entropy,
 )
+from decoder.passes import Analysis, build_pass, for_each_row
 
+# The most tokens of a prompt that one pass reads into a cache.
+CPU_CHUNK, GPU_CHUNK = 4096, 16_384
 _SERIALS = itertools.count()
 
 
@@ -45,6 +48,7 @@ class Decoder(nn.Module):
         activation_checkpointing: Compute each block again in the backward pass, to save memory.
         fixed_shapes: Every training batch has the same shape, so cuDNN's planning for it pays off.
         compiled_step: The decoding step, once `compile_decoding` has been called.
+        analyses: Those that are active, which edit every pass.
     """
 
     def __init__(
@@ -57,6 +61,7 @@ class Decoder(nn.Module):
         self.activation_checkpointing = False
         self.fixed_shapes = False
         self.compiled_step: Callable[..., Tensor] | None = None
+        self.analyses: tuple[Analysis, ...] = ()
         self._fused_loss: ChunkLoss | None = None
         self._serial = next(_SERIALS)
 
@@ -79,6 +84,11 @@ class Decoder(nn.Module):
             not any(windows) or any(windows[layer] for layer in self.softmax_layers),
             "`model.window` reaches only recurrent layers, which have no window. Leave it out.",
         )
+        self._kept = _kept_tokens(architecture, self.recurrent_layers)
+
+    @property
+    def keys_in_any_order(self) -> bool:
+        return all(block.attention.keys_in_any_order for block in self.blocks)
 
     @property
     def recurrent_layers(self) -> list[int]:
@@ -126,19 +136,16 @@ class Decoder(nn.Module):
             block.compile(**options)
         self._fused_loss = compile_chunk_loss(**options)
 
-    def stack_projections(self) -> None:
-        """Let an eager decoding step on a CPU take one product for the projections that share an input.
-
-        Their weights then share storage, so do this after any cast, and not to a model that is sharded.
-        """
-        if self.head_weight.is_cpu:
-            for block in self.blocks:
-                block.stack_projections()
+    @property
+    def has_compiled_parts(self) -> bool:
+        return self._fused_loss is not None
 
     def forward(self, ids: Tensor, positions: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         """Logits `[B, T, vocabulary]`. The arguments are those of `hidden`."""
-        with nullcontext() if cache is None else cache.undoing_failure():
-            return self.logits(self.hidden(ids, positions, cache))
+        if cache is None:
+            return self.logits(self.hidden(ids, positions))
+        with cache.undoing_failure(ids.shape[1]):
+            return self.logits(self._read_into(cache, ids, positions))
 
     def loss(
         self,
@@ -189,7 +196,7 @@ class Decoder(nn.Module):
                 By default each row is one document, or continues the one in the cache.
             cache: The KV cache of the earlier tokens. These tokens are appended to it, unless the pass fails.
             depth: Stop after this many blocks. There can then be no cache.
-            mask: Replaces the document and window masks in every layer.
+            mask: Has rules or times that every layer adds to its own. There can then be no cache.
         """
         layers = len(self.blocks)
         if depth is not None and not 0 <= depth <= layers:
@@ -200,13 +207,19 @@ class Decoder(nn.Module):
             depth in (None, layers),
             "A pass that stops early would leave the later layers' cache behind. Pass no cache, or no depth.",
         )
-        require(
-            mask is None or cache.is_complete,
-            "The mask would replace the window, but the cache has dropped the tokens outside that.",
-        )
-        self.claim(cache, len(ids))
-        with cache.undoing_failure():
-            return self.through(self.contexts(ids, positions, cache, mask))[0]
+        require(mask is None, "A pass with a mask of its own cannot be cached.")
+        with cache.undoing_failure(ids.shape[1]):
+            return self._read_into(cache, ids, positions)
+
+    def _read_into(self, cache: Cache, ids: Tensor, positions: Tensor | None) -> Tensor:
+        """In chunks of equal size. An analysis sees one whole pass, and so do gradients."""
+        size = cache.chunk or (CPU_CHUNK if ids.is_cpu else GPU_CHUNK)
+        count = 1 if self.analyses or torch.is_grad_enabled() else math.ceil(ids.shape[1] / size)
+        positions, states = for_each_row(positions, ids), []
+        for number, chunk in enumerate(ids.tensor_split(count, dim=1)):
+            own = None if positions is None else positions.tensor_split(count, dim=1)[number]
+            states.append(self.through(self.contexts(chunk, own, self.extend(cache, chunk, own)))[0])
+        return torch.cat(states, dim=1)
 
     def embed(self, tokens: Tokens) -> Tensor:
         """The residual stream before the first block."""
@@ -226,93 +239,65 @@ class Decoder(nn.Module):
                 memory = None
             if block.attention.reads_first_memory:
                 context = replace(context, tokens=context.tokens.with_first_memory(first))
-            # A block that is computed again would append to its cache again.
-            if self.activation_checkpointing and torch.is_grad_enabled() and context.slot is None:
+            # A block that is computed again would append to its cache, or be recorded, again.
+            once = context.slot is not None or context.kernel.edits is not None
+            if self.activation_checkpointing and torch.is_grad_enabled() and not once:
                 x, memory, own = checkpoint(block, x, context, memory, use_reentrant=False)
             else:
                 x, memory, own = block(x, context, memory)
+            if context.kernel.edits is not None and (missed := context.kernel.edits.missed):
+                raise ConfigError(
+                    f"{missed[0]} cannot reach layer {layer} ({self.architecture.attention.at(layer).name}), "
+                    "which computes attention in its own way. Call the kernel from `attend`, and put another "
+                    "normaliser in `weigh`."
+                )
             if layer == 0 and any(one.attention.reads_first_memory for one in self.blocks):
-                newest = context.slot.newest if isinstance(context.slot, StaticSlot) else None
-                first = newest or {name: t[:, -x.shape[1] :] for name, t in memory.items()}
+                first = (context.slot and context.slot.newest) or memory
             for key, per_token in own.items():
                 terms[f"{key}/layer_{layer}"] = per_token
         return self.norm(x), terms
 
-    def new_cache(self, capacity: int) -> Cache:
-        """An empty cache for sequences of up to `capacity` tokens."""
-        return Cache(capacity, self._cached_tokens, self._identity)
+    def new_cache(self, capacity: int, chunk: int | None = None) -> Cache:
+        """An empty cache for sequences of up to `capacity` tokens, read `chunk` at a time at most."""
+        return Cache(capacity, self._kept, self._identity, chunk)
 
-    def claim(self, cache: Cache, rows: int) -> None:
-        """Raise unless this decoder can append a batch of so many rows to the cache."""
-        cache.claim(self._identity, self._cached_tokens, rows)
+    def extend(
+        self, cache: Cache, ids: Tensor, positions: Tensor | None = None, span: int | None = None
+    ) -> tuple[Cache, Step]:
+        """Count these tokens into the cache, for the pass that follows. With `span`, that is static."""
+        start = cache.length
+        cache.extend(self._identity, self._kept, *ids.shape)
+        cache.has_boundaries |= positions is not None
+        times = torch.arange(start, cache.length, device=ids.device)
+        in_order = bool(self.analyses) or not self.keys_in_any_order
+        return cache, Step(times, min(span or cache.length, cache.capacity), span is not None, in_order)
 
     @property
     def _identity(self) -> tuple[int, int]:
         """A copy has another address, and a later decoder at the same address has another serial number."""
         return id(self), self._serial
 
-    @property
-    def _cached_tokens(self) -> list[int | None]:
-        """How many of the newest tokens each layer's cache must keep. None means all."""
-        kept = self.architecture.windows
-        if self.architecture.layer_groups.share == "cache":
-            for layers in self.architecture.groups:
-                windows = [kept[layer] or 0 for layer in layers]
-                kept[layers[0]] = max(windows) if all(windows) else None
-        for layer in self.recurrent_layers:
-            kept[layer] = 1  # For the position of the next token.
-        return kept
-
     def contexts(
         self,
         ids: Tensor,
         positions: Tensor | None,
-        cache: Cache | None = None,
+        cached: tuple[Cache, Step] | None = None,
         mask: Mask | None = None,
         recording: bool = False,
     ) -> list[Context]:
-        """What each block gets beside the residual stream."""
-        if positions is not None and positions.shape != ids.shape:
-            if positions.shape != (1, ids.shape[1]):
-                raise ConfigError(f"Positions {list(positions.shape)} do not fit ids {list(ids.shape)}.")
-            positions = positions.expand_as(ids)
-        has_boundaries = positions is not None
-        host_positions = positions if positions is not None and positions.is_cpu else None
-        tokens, history = self._tokens(ids, positions, cache)
-        if cache is not None:
-            has_boundaries = cache.has_boundaries = cache.has_boundaries or has_boundaries
-        # Only a long sequence needs a look at its positions, which waits for the device.
-        positions = tokens.positions if positions is None else positions
-        limit, length = self.architecture.shape.learned_positions, cache.length if cache else ids.shape[1]
-        if limit and length > limit and (positions.is_meta or positions.max() >= limit):
-            raise ConfigError(
-                f"The model has learned {limit:,} positions, and cannot read {length:,} tokens. "
-                "Shorten the context, the prompt or what is generated."
-            )
+        """`build_pass`, with this decoder's backend and analyses."""
+        fixed = self.fixed_shapes and self.training and torch.is_grad_enabled() and cached is None
+        kernel, positions = (
+            Kernel(self.backend, mask or Mask(fixed_shapes=fixed)),
+            for_each_row(positions, ids),
+        )
+        return build_pass(self.architecture, kernel, ids, positions, cached, self.analyses, recording)
 
-        windows = self.architecture.windows
-        fixed = self.fixed_shapes and self.training and torch.is_grad_enabled() and cache is None
-        documents = tokens.positions if has_boundaries else None
-        # Layers with the same window share a mask, so that the backend translates it once.
-        masks = {w: mask or Mask(documents, w, host_positions, fixed_shapes=fixed) for w in set(windows)}
-        return [
-            Context(
-                tokens.with_rotary(rotary := self.architecture.rotary_at(layer)),
-                history.with_rotary(rotary),
-                Kernel(self.backend, masks[w]),
-                cache.slots[layer] if cache else None,
-                recording,
-            )
-            for layer, w in enumerate(windows)
-        ]
 
-    def _tokens(self, ids: Tensor, positions: Tensor | None, cache: Cache | None) -> tuple[Tokens, Tokens]:
-        """The tokens of this pass, and the cached ones followed by them."""
-        rotary = self.architecture.rotary
-        if positions is None:
-            if cache is not None and ids.shape[1] == 1 and not torch.is_grad_enabled():
-                return cache.step(ids, rotary)
-            start = 0 if cache is None else cache.next_position()
-            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids) + start
-        tokens = Tokens(ids, positions.to(ids.device, non_blocking=True), rotary)
-        return tokens, tokens if cache is None else cache.advance(tokens)
+def _kept_tokens(architecture: Architecture, recurrent_layers: list[int]) -> list[int | None]:
+    """How many of the newest tokens each layer's store has. None means all."""
+    kept = architecture.windows
+    for layers in architecture.groups if architecture.layer_groups.share == "cache" else ():
+        windows = [kept[layer] or 0 for layer in layers]
+        kept[layers.start : layers.stop] = [max(windows) if all(windows) else None] * len(layers)
+    return [0 if layer in recurrent_layers else window for layer, window in enumerate(kept)]

@@ -238,6 +238,4 @@ def load_model(
 ) -> tuple[Decoder, Tokenizer]:
     """The decoder of a MODEL, in evaluation mode, and its tokenizer."""
     stored = open_model(reference)
-    decoder = stored.load(device, kernel, dtype)
-    decoder.stack_projections()
-    return decoder, stored.tokenizer
+    return stored.load(device, kernel, dtype), stored.tokenizer

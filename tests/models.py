@@ -52,7 +52,7 @@ def mechanisms_for(*tasks):
 
 
 every_plain_softmax = mechanisms_for("softmax")
-every_softmax = mechanisms_for("softmax", "score_mod")
+every_softmax = mechanisms_for("softmax", "score_mod", "weigh")
 every_recurrence = mechanisms_for("recurrence")
 
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attention.kernels.eager import Eager
-from attention.kernels.interface import Backend, Updates
-from attention.kernels.mask import Mask
+from attention.kernels.interface import Backend
+from attention.operations.mask import Mask
+from attention.operations.recurrence import Updates, reference
 from attention.precision import negligible, without_autocast
 
 # Tokens in a chunk: powers of two. A decay for each channel costs one product for each halving.
@@ -36,7 +36,7 @@ class Chunked(Backend):
     ) -> tuple[Tensor, Tensor]:
         rows, length, heads, key_size = query.shape
         if length == 1:
-            return Eager().recurrent(query, updates, mask, scale, state)
+            return reference(query, updates, mask, scale, state)
         log_decay = _with_resets(updates, mask)
         size = min(CHUNK if log_decay.shape[-1] == 1 else CHUNK_PER_CHANNEL, 2 ** (length - 1).bit_length())
         dtype = torch.promote_types(query.dtype, torch.float32)

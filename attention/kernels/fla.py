@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from attention.kernels.chunked import Chunked
-from attention.kernels.interface import Backend, Updates
-from attention.kernels.mask import Mask
+from attention.kernels.interface import Backend
 from attention.memo import remember
+from attention.operations.mask import Mask
+from attention.operations.recurrence import Updates
 from attention.precision import compute_dtype
 
 # By whether there is a beta, and whether each channel has its own decay.

@@ -10,9 +10,10 @@ from torch.nn.attention import flex_attention as flex
 
 from attention.kernels.blocked import Blocked
 from attention.kernels.fused import join
-from attention.kernels.interface import Backend, LogitChange, Parts
-from attention.kernels.mask import Mask
+from attention.kernels.interface import Backend
 from attention.memo import remember
+from attention.operations.mask import Mask
+from attention.operations.softmax import LogitChange, Parts
 
 TILE = 128
 

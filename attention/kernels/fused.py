@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attention.kernels.eager import Eager
-from attention.kernels.interface import Backend, Parts
-from attention.kernels.mask import Mask
+from attention.kernels.interface import Backend
+from attention.operations.mask import Mask
+from attention.operations.softmax import Parts, reference
+
+# A GPU pays for each launch, so it rebuilds fewer and larger blocks of keys.
+CPU_BLOCK, GPU_BLOCK = 512, 8192
 
 
 class Fused(Backend, ABC):
@@ -33,21 +36,23 @@ class Fused(Backend, ABC):
         """Attend with an additive bias that broadcasts to `[B, H, T, S]`, or without any mask."""
 
     def __call__(self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float) -> Tensor:
-        value_size = sum(part.shape[-1] for part in values)
+        value_size, shapes = sum([part.shape[-1] for part in values]), [t.shape[2:] for t in (*keys, *values)]
         size = math.ceil(max(query.shape[-1], value_size) / self.alignment) * self.alignment
-        groups = math.lcm(*(part.shape[2] for part in (*keys, *values)))
+        groups = math.lcm(*[heads for heads, _ in shapes])
         if query.shape[1] == 1:
             length = keys[0].shape[1]
             bias = None if mask.is_plain(length) else mask.bias(query, length)
-            same_for_all_heads = bias is None or bias.shape[1] == 1
-            if same_for_all_heads and all(part.shape[2:] == (groups, size) for part in (*keys, *values)):
+            if (bias is None or bias.shape[1] == 1) and shapes == [(groups, size)] * 2:
                 return self._step(query, keys[0], values[0], bias, scale)
             # Reshaping would copy the whole cache, while one query's attention weights are cheap to hold.
-            return Eager()(query, keys, values, mask, scale)
+            return reference(query, keys, values, mask, scale)
         # Zeros add nothing to a logit, and the scale is already fixed.
         query = join((query,), query.shape[2], size)
         heads = self.masked(query, join(keys, groups, size), join(values, groups, size), mask, scale)
         return heads if size == value_size else heads[..., :value_size]
+
+    def keys_at_once(self, query: Tensor, keys: int) -> int:
+        return CPU_BLOCK if query.is_cpu else GPU_BLOCK
 
     def _step(self, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
         """Decode one token. A group's query heads pass as a sequence, so that its KV head is read once."""

@@ -1,55 +1,21 @@
 """What a kernel's backend is given, and what it must return."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from attention.kernels.mask import Mask
+from attention.operations.mask import Mask
+from attention.operations.recurrence import Updates
+from attention.operations.softmax import LogitChange, Parts
 
-Parts = tuple[Tensor, ...]
-"""Keys or values split along their last axis. Each part is `[B, S, G, D]`, with its own head count G."""
-
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-"""`f(score, batch, head, query, key)`, as in FlexAttention. `query` and `key` index the S keys."""
-
-Task = Literal["softmax", "score_mod", "recurrence"]
-"""What a layer needs of a kernel. `score_mod` includes sinks."""
-
-
-@dataclass(frozen=True, eq=False)
-class LogitChange:
-    """What an attention does to its logits before the softmax.
-
-    Attributes:
-        sinks: `[H]`: one more logit in each softmax, with no value behind it.
-    """
-
-    score_mod: ScoreMod | None = None
-    sinks: Tensor | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Updates:
-    """What each token does to a recurrent state. `attention.Recurrent` has the equations.
-
-    Attributes:
-        keys: `[B, T, H, Dk]`.
-        values: `[B, T, H, Dv]`.
-        log_decay: `[B, T, H, 1]` for each head, or `[B, T, H, Dk]` for each channel.
-        beta: `[B, T, H, 1]`, for the delta rule.
-    """
-
-    keys: Tensor
-    values: Tensor
-    log_decay: Tensor | None = None
-    beta: Tensor | None = None
+Task = Literal["softmax", "score_mod", "weigh", "recurrence"]
+"""The operation that a layer needs of a kernel. `score_mod` includes sinks, and `weigh` a `score_mod`."""
+TASKS: tuple[Task, ...] = get_args(Task)
 
 
 class Backend:
-    """One implementation of some of the three tasks. It defines the method of each.
+    """One implementation of some of the tasks. It defines the method of each.
 
     Attributes:
         tasks: What it can do. A backend that runs anywhere stands in for the rest.
@@ -64,7 +30,7 @@ class Backend:
     def modified(
         self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float, change: LogitChange
     ) -> Tensor:
-        """The task `score_mod`: the same, with changed logits."""
+        """The tasks `score_mod` and `weigh`: the same, with changed logits or another normaliser."""
         raise NotImplementedError(f"{type(self).__name__} must define modified, or not list score_mod.")
 
     def recurrent(
@@ -75,6 +41,10 @@ class Backend:
         The state starts as `state`, or as zero, and is zero again wherever `mask.positions` is 0.
         """
         raise NotImplementedError(f"{type(self).__name__} must define recurrent, or not list recurrence.")
+
+    def keys_at_once(self, query: Tensor, keys: int) -> int:
+        """How many keys `decode_in_blocks` rebuilds at a time. Only with all of them does it call this."""
+        return keys
 
     def unavailable_reason(self, device: torch.device) -> str | None:
         """Why this backend cannot run on the device. None if it can."""

@@ -8,12 +8,19 @@ from torch import Tensor
 
 from attention.kernels.blocked import Blocked
 from attention.kernels.chunked import Chunked
-from attention.kernels.interface import Backend, LogitChange, Parts, Task, Updates
-from attention.kernels.mask import Mask
+from attention.kernels.interface import Backend, Task
 from attention.kernels.sdpa import SDPA
+from attention.operations.edits import Edits
+from attention.operations.mask import Mask
+from attention.operations.recurrence import Updates
+from attention.operations.softmax import LogitChange, Parts, reference
 from attention.precision import compute_dtype
 
-PORTABLE: dict[Task, Backend] = {"softmax": SDPA(), "score_mod": Blocked(), "recurrence": Chunked()}
+PORTABLE: dict[Task, Backend] = {
+    "softmax": SDPA(),
+    **dict.fromkeys(Blocked.tasks, Blocked()),
+    "recurrence": Chunked(),
+}
 """For each task, the backend that runs on any device."""
 
 
@@ -23,10 +30,6 @@ def serving(backend: Backend, task: Task) -> Backend:
         return backend.backends.get(task, PORTABLE[task])
     # A plain function may serve as a backend for softmax.
     return backend if task in getattr(backend, "tasks", Backend.tasks) else PORTABLE[task]
-
-
-def is_built_in(backend: Backend) -> bool:
-    return type(backend).__module__.startswith("attention.kernels.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,49 +42,56 @@ class PerTask(Backend):
 # Hashed by identity: torch 2.11 hashes a callable that it traces before its fields are set.
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A backend with the masks, the scale and the `score_mod` and sinks of one layer."""
+    """A backend with the masks, the scale, the change to the logits and an analysis's edits of one layer."""
 
     backend: Backend
     mask: Mask
     scale: float = 1.0
     change: LogitChange | None = None
+    edits: Edits | None = None
 
-    def __call__(self, query: Tensor, keys: Tensor | Parts, values: Tensor | Parts) -> Tensor:
+    def __call__(
+        self, query: Tensor, keys: Tensor | Parts, values: Tensor | Parts, window: int | None = None
+    ) -> Tensor:
         """Attend from `[B, T, H, Dk]` over `[B, S, Gk, Dk]` and `[B, S, Gv, Dv]`, to `[B, T, H, Dv]`.
 
         Neighbouring query heads share a key or value head. A tuple stands for the concatenation of its
         parts along the last axis, so that a decode step can read a part that all heads share in place.
+
+        Args:
+            window: The most keys that a query sees in this call, itself included.
         """
         # Under autocast a norm may return fp32 beside a projection's bf16.
-        dtype = compute_dtype(query)
+        dtype, change = compute_dtype(query), self.change
         query, keys, values = query.to(dtype), as_parts(keys, dtype), as_parts(values, dtype)
-        _check_shapes(query, keys, values)
-        if self.change is None:
-            return serving(self.backend, "softmax")(query, keys, values, self.mask, self.scale)
-        sinks = self.change.sinks
-        if sinks is not None and sinks.shape != query.shape[2:3]:
-            raise ValueError(f"`sink_logits` gave {list(sinks.shape)}, and should give [H={query.shape[2]}].")
-        backend = serving(self.backend, "score_mod")
-        return backend.modified(query, keys, values, self.mask, self.scale, self.change)
+        _check_shapes(query, keys, values, change)
+        mask = self.mask if window is None else self.mask.within(window)
+        if self.edits is not None:
+            query = self.edits("query", query)
+            if self.edits.need_weights:
+                return reference(query, keys, values, mask, self.scale, change or LogitChange(), self.edits)
+        if change is None:
+            return serving(self.backend, "softmax")(query, keys, values, mask, self.scale)
+        backend = serving(self.backend, "score_mod" if change.weigh is None else "weigh")
+        return backend.modified(query, keys, values, mask, self.scale, change)
 
     def recur(self, query: Tensor, updates: Updates, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Fold the updates into the state, and read it with each query. Also returns the last state."""
-        backend = serving(self.backend, "recurrence")
-        heads, state = backend.recurrent(query, updates, self.mask, self.scale, state)
-        return heads.to(compute_dtype(query)), state
+        return serving(self.backend, "recurrence").recurrent(query, updates, self.mask, self.scale, state)
 
 
 def as_parts(t: Tensor | Parts, dtype: torch.dtype) -> Parts:
-    return tuple(part.to(dtype) for part in ((t,) if isinstance(t, Tensor) else t))
+    return (t.to(dtype),) if isinstance(t, Tensor) else tuple(part.to(dtype) for part in t)
 
 
-def _check_shapes(query: Tensor, keys: Parts, values: Parts) -> None:
-    # Backends pad the narrower head, which would hide a key of the wrong size.
-    if (
-        any(t.ndim != 4 for t in (query, *keys, *values))
-        or any(query.shape[2] % t.shape[2] for t in (*keys, *values))
-        or sum(t.shape[3] for t in keys) != query.shape[3]
-    ):
+def _check_shapes(query: Tensor, keys: Parts, values: Parts, change: LogitChange | None) -> None:
+    """Backends pad the narrower head, which would hide a key of the wrong size."""
+    if change is not None and change.sinks is not None and change.sinks.shape != query.shape[2:3]:
+        raise ValueError(
+            f"`sink_logits` gave {list(change.sinks.shape)}, and should give [H={query.shape[2]}]."
+        )
+    misfits = query.ndim != 4 or [t for t in (*keys, *values) if t.ndim != 4 or query.shape[2] % t.shape[2]]
+    if misfits or sum([t.shape[3] for t in keys]) != query.shape[3]:
         raise ValueError(
             "A kernel takes queries [B, T, H, Dk], keys [B, S, Gk, Dk] and values [B, S, Gv, Dv], where Gk "
             f"and Gv divide H. It got queries {list(query.shape)}, keys {[list(t.shape) for t in keys]} "

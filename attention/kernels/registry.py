@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TypeVar, get_args
+from typing import TypeVar
 
 from attention.errors import require
 from attention.kernels.eager import Eager
 from attention.kernels.fla import FlashLinearAttention
 from attention.kernels.flex import Flex
-from attention.kernels.interface import Backend, Task
+from attention.kernels.interface import TASKS, Backend
 from attention.kernels.kernel import PORTABLE
 from attention.kernels.xformers import XFormers
 
@@ -38,8 +38,8 @@ def register_kernel(name: str) -> Callable[[Kind], Kind]:
             f"{name!r} must be a subclass of attention.kernels.Backend, and {kind!r} is not.",
         )
         require(
-            kind.tasks and set(kind.tasks) <= set(get_args(Task)),
-            f"`tasks` of {name!r} must be a tuple out of {', '.join(get_args(Task))}, not {kind.tasks!r}.",
+            kind.tasks and set(kind.tasks) <= set(TASKS),
+            f"`tasks` of {name!r} must be a tuple out of {', '.join(TASKS)}, not {kind.tasks!r}.",
         )
         # A class is defined again when a notebook cell runs again, or a run's copy of a plugin is loaded.
         taken = type(BACKENDS[name]) if name in BACKENDS else kind

@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from attention.kernels.blocked import FEWEST_QUERIES, in_blocks
 from attention.kernels.fused import Fused, repeat_heads
-from attention.kernels.mask import Mask
+from attention.operations.mask import Mask
 
+# The most pairs in each row of a dense mask.
+CPU_PAIRS, GPU_PAIRS = 2**22, 2**26
 _OTHER_BACKENDS: tuple[tuple[SDPBackend, Callable[[], bool]], ...] = (
     (SDPBackend.FLASH_ATTENTION, torch.backends.cuda.flash_sdp_enabled),
     (SDPBackend.EFFICIENT_ATTENTION, torch.backends.cuda.mem_efficient_sdp_enabled),
@@ -22,11 +25,18 @@ class SDPA(Fused):
     """Uses `is_causal` where it can. Documents and windows need a dense mask, which the heads share."""
 
     def masked(self, query: Tensor, keys: Tensor, values: Tensor, mask: Mask, scale: float) -> Tensor:
-        length = keys.shape[1]
+        length, pairs = keys.shape[1], CPU_PAIRS if query.is_cpu else GPU_PAIRS
+
+        def attend(block: Tensor, rows: slice, seen: slice) -> Tensor:
+            visible = ~mask.hidden(query, length, rows, seen)
+            return self.biased(block, keys[:, seen], values[:, seen], visible, scale)
+
         # `is_causal` aligns the first query with the first key, which is wrong against a cache.
-        bias = None if mask.is_plain(length) and query.shape[1] == length else mask.bias(query, length)
+        causal = mask.is_plain(length) and query.shape[1] == length
+        if not causal and query.shape[1] * length > pairs:
+            return in_blocks(attend, query, length, mask, max(pairs // length, FEWEST_QUERIES))
         with nullcontext() if mask.fixed_shapes else _without_cudnn(query):
-            return _attend(query, keys, values, bias, scale, causal=bias is None)
+            return _attend(query, keys, values, None if causal else mask.bias(query, length), scale, causal)
 
     def biased(
         self, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float

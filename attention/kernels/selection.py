@@ -16,6 +16,7 @@ from attention.kernels.xformers_library import missing_operator
 AUTO: dict[Task, tuple[str, str]] = {
     "softmax": ("xformers", "sdpa"),
     "score_mod": ("flex", "blocked"),
+    "weigh": ("blocked", "blocked"),
     "recurrence": ("fla", "chunked"),
 }
 
@@ -48,7 +49,8 @@ def choose_kernel(
     asked = name != "auto" and task in BACKENDS[name].tasks
     if asked and name in (portable, "eager"):
         return KernelChoice(name, "asked for")
-    chosen = name if asked else fast
+    if (chosen := name if asked else fast) == portable:
+        return KernelChoice(portable, "no fused kernel takes this operation")
     backend = BACKENDS[chosen]
     reason = backend.unavailable_reason(device)
     if chosen == "xformers":

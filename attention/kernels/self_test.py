@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from attention.kernels.eager import Eager
-from attention.kernels.interface import Backend, LogitChange, Task, Updates
+from attention.kernels.interface import Backend, Task
 from attention.kernels.kernel import PORTABLE, Kernel
-from attention.kernels.mask import Mask
+from attention.operations.mask import Mask
+from attention.operations.recurrence import Updates
+from attention.operations.softmax import LogitChange, ScoreMod
 
 # A document spans several of a kernel's tiles, which hold up to 128 tokens, and ends inside one.
 DOCUMENT = 263
 # FlexAttention takes whole tiles only.
-LENGTHS: dict[Task, int] = {"softmax": 301, "score_mod": 384, "recurrence": 301}
+LENGTHS: dict[Task, int] = {"softmax": 301, "score_mod": 384, "weigh": 301, "recurrence": 301}
 
 Work = Callable[[Backend], Sequence[Tensor]]
 
@@ -58,32 +60,37 @@ def _cases(task: Task, inputs: Tensor, masks: list[Mask]) -> Iterator[Work]:
         return
     index = torch.arange(inputs.shape[2], device=inputs.device)
     edges = ((index < index[:, None]) & (index % 3 == 0))[None, None]
-    for mask in (*masks, Mask(blocked=(lambda query, heads: edges,))):
-        yield partial(_attend, inputs, mask, task == "score_mod")
+    for mask in (*masks, Mask(rules=(lambda query, keys, rows, columns: edges[..., rows, columns],))):
+        yield partial(_attend, inputs, mask, task)
     for mask, queries in product(masks[:2], (1, 3)):
-        yield partial(_attend_to_cache, inputs, mask, queries, task == "score_mod")
+        newest = None if mask.positions is None else mask.positions[:, -queries:]
+        yield partial(_attend_to_cache, inputs, Mask(newest), queries, task)
+    # A ring, in which the newest key lies in the middle.
+    yield partial(
+        _attend_to_cache, inputs, Mask(window=9, times=(index[None, -1:], index.roll(7)[None])), 1, task
+    )
 
 
-def _attend(inputs: Tensor, mask: Mask, modified: bool, backend: Backend) -> list[Tensor]:
-    leaves = [inputs[:3].clone().requires_grad_()]
-    change = None
-    if modified:
-        bias, sinks = (t.float().clone().requires_grad_() for t in (inputs[3, ..., 0], inputs[3, 0, 0, :, 1]))
-        change = LogitChange(lambda score, batch, head, query, key: score + bias[batch, key, head], sinks)
-        leaves += [bias, sinks]
-    heads = Kernel(backend, mask, inputs.shape[-1] ** -0.5, change)(*leaves[0].unbind())
-    gradients, *others = torch.autograd.grad(heads, leaves, inputs[3])
+def _change(task: Task, score_mod: ScoreMod, sinks: Tensor | None = None) -> LogitChange | None:
+    if task == "weigh":
+        return LogitChange(
+            score_mod, weigh=lambda logits, visible: logits.tanh() / visible.sum(-1, keepdim=True)
+        )
+    return LogitChange(score_mod, sinks) if task == "score_mod" else None
+
+
+def _attend(inputs: Tensor, mask: Mask, task: Task, backend: Backend) -> list[Tensor]:
+    own = inputs[:3].clone().requires_grad_()
+    bias, sinks = (t.float().clone().requires_grad_() for t in (inputs[3, ..., 0], inputs[3, 0, 0, :, 1]))
+    change = _change(task, lambda score, batch, head, query, key: score + bias[batch, key, head], sinks)
+    heads = Kernel(backend, mask, inputs.shape[-1] ** -0.5, change)(own[0], own[1], own[2])
+    gradients, *others = torch.autograd.grad(heads, [own, bias, sinks], inputs[3], materialize_grads=True)
     return [torch.cat([heads[None], gradients]), *others]
 
 
 @torch.no_grad()
-def _attend_to_cache(
-    inputs: Tensor, mask: Mask, queries: int, modified: bool, backend: Backend
-) -> list[Tensor]:
-    mask = Mask(None if mask.positions is None else mask.positions[:, -queries:])
-    change = (
-        LogitChange(lambda score, batch, head, query, key: score + (key - query) / 64) if modified else None
-    )
+def _attend_to_cache(inputs: Tensor, mask: Mask, queries: int, task: Task, backend: Backend) -> list[Tensor]:
+    change = _change(task, lambda score, batch, head, query, key: score + (key - query) / 64)
     return [Kernel(backend, mask, inputs.shape[-1] ** -0.5, change)(inputs[0, :, -queries:], *inputs[1:3])]
 
 
@@ -97,4 +104,4 @@ def _recur(inputs: Tensor, mask: Mask, decays: int, delta: bool, backend: Backen
         gates[..., -1:].sigmoid() if delta else None,
     )
     heads, state = Kernel(backend, mask, inputs.shape[-1] ** -0.5).recur(query, updates)
-    return [heads, state, *torch.autograd.grad(heads, leaves, inputs[3])[0].unbind()]
+    return [heads, state, *torch.autograd.grad(heads.to(inputs), leaves, inputs[3])[0].unbind()]

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from attention.kernels.fused import Fused, repeat_heads
 from attention.kernels.interface import Backend
-from attention.kernels.mask import Mask
 from attention.kernels.sdpa import SDPA
 from attention.kernels.xformers_library import aligned, document_bias, library, missing_operator
 from attention.kernels.xformers_operator import attend_rows
 from attention.memo import remember
+from attention.operations.mask import Mask
 
 
 class XFormers(Fused):
@@ -43,7 +43,7 @@ class XFormers(Fused):
             causal = masks.LowerTriangularFromBottomRightMask() if cached else masks.LowerTriangularMask()
             return _attend(query, keys, values, causal, scale)
         if length < key_length or mask.blocked:
-            return self.biased(query, keys, values, mask.bias(query, key_length), scale)
+            return SDPA().masked(query, keys, values, mask, scale)
         lengths = remember(mask.memo, "lengths", lambda: tuple(mask.document_lengths(rows, length)))
         # Block-diagonal masks describe the whole batch as one row.
         flat = [t.flatten(0, 1)[None] for t in (query, keys, values)]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.kernels.mask import Mask
 from attention.kernels.xformers_library import aligned, document_bias, library
+from attention.operations.mask import Mask
 
 
 @torch.library.custom_op("attnlab::xformers", mutates_args=())

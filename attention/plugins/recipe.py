@@ -8,6 +8,7 @@ from typing import Any
 from attention.base import Attention
 from attention.errors import ConfigError, require
 from attention.plugins.hybrid import hybrid_name, is_hybrid, names_in
+from attention.plugins.members import require_interface
 from attention.plugins.registry import resolve
 from attention.spec import LayerSpec
 
@@ -69,7 +70,9 @@ class Recipe:
 
     def build(self, spec: LayerSpec) -> Attention:
         own = self.at(spec.layer)
-        return resolve(own.name)[1](spec, **own.arguments)
+        attention = resolve(own.name)[1](spec, **own.arguments)
+        require_interface(attention)
+        return attention
 
 
 def entries_of(value: Any) -> list[Any] | None:

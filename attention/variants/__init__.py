@@ -13,6 +13,9 @@ from attention.variants import (
     lrkv,
     mla,
     recurrent,
+    sigmoid,
+    softpick,
+    stick_breaking,
     tpa,
     value_residual,
 )
@@ -32,6 +35,9 @@ __all__ = [
     "lrkv",
     "mla",
     "recurrent",
+    "sigmoid",
+    "softpick",
+    "stick_breaking",
     "tpa",
     "value_residual",
 ]

@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from attention import Context, Kernel, require
+from attention import Context, require
 from attention.memo import remember
-from decoder.analysis.hooks import Scope, changing_kernels, with_hook, with_logits
+from attention.operations.edits import Edit
+from decoder.analysis.editing import Scope, analysing, editing, with_edit, with_logits
 from decoder.network import Decoder
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -26,31 +29,36 @@ class Edges:
     queries: Tensor | None = None
     heads: Sequence[int] | None = None
 
-    def dense(self, x: Tensor, heads: int) -> Tensor:
-        """The pairs as a `[B, 1 or H, T, T]` bool mask, where `x` is any `[B, T, ...]` tensor of the pass."""
+    def dense(self, x: Tensor, heads: int, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+        """The pairs as a `[B, 1 or H, T, T]` bool mask, or a part of it. `x` is any `[B, T, ...]` tensor."""
         for chosen in (self.keys, self.queries):
             require(
                 chosen is None or (chosen.dtype == torch.bool and chosen.shape == x.shape[:2]),
                 f"Edges take bool tensors of the ids' shape, {list(x.shape[:2])}.",
             )
-        later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril(-1)
-        edges = later & self.keys.to(x.device)[:, None, None]
+        index = torch.arange(x.shape[1], device=x.device)
+        edges = (index[columns] < index[rows, None]) & self.keys.to(x.device)[:, None, None, columns]
         if self.queries is not None:
-            edges = edges & self.queries.to(x.device)[:, None, :, None]
+            edges = edges & self.queries.to(x.device)[:, None, rows, None]
         return edges if self.heads is None else edges & _head_mask(self.heads, heads, x.device)[:, None, None]
 
 
 def knock_out(decoder: Decoder, edges: Edges, layers: Iterable[int] | None = None) -> Scope:
     """Mask the edges before the softmax, so that the other weights add up to 1 and nothing leaks."""
 
-    def change(layer: int, x: Tensor, context: Context) -> Kernel:
+    def rule(query: Tensor, keys: int, rows: slice, columns: slice) -> Tensor:
+        return edges.dense(query, query.shape[2], rows, columns)
+
+    def analysis(layer: int, context: Context) -> Context:
         _refuse_cache(context)
         mask = context.kernel.mask
         # One mask for all layers, so that its dense form is built once.
-        blocked = remember(mask.memo, change, lambda: replace(mask, blocked=(*mask.blocked, edges.dense)))
-        return replace(context.kernel, mask=blocked)
+        blocked = remember(mask.memo, rule, lambda: replace(mask, rules=(*mask.rules, rule)))
+        # Only a layer that calls its kernel is sure to heed the mask.
+        heeded = Edit("query", lambda query: None, "Knockout")
+        return with_edit(replace(context, kernel=replace(context.kernel, mask=blocked)), heeded)
 
-    return changing_kernels(decoder, with_logits(decoder, layers, "Knockout"), change)
+    return analysing(decoder, with_logits(decoder, layers, "Knockout"), analysis)
 
 
 def scale_edges(
@@ -58,28 +66,25 @@ def scale_edges(
 ) -> Scope:
     """Multiply the edges' weights after the softmax, by a number or by `[B]`. Gradients reach the factor."""
 
-    def change(layer: int, x: Tensor, context: Context) -> Kernel:
+    def analysis(layer: int, context: Context) -> Context:
         _refuse_cache(context)
 
         def scaled(weights: Tensor) -> Tensor:
             each = torch.as_tensor(factor).to(weights).reshape(-1, 1, 1, 1)
-            return torch.where(edges.dense(x, weights.shape[1]), weights * each, weights)
+            return torch.where(edges.dense(context.tokens.ids, weights.shape[1]), weights * each, weights)
 
-        return with_hook(context.kernel, "weight_edits", scaled)
+        return with_edit(context, Edit("weights", scaled, "Scaling edges"))
 
-    return changing_kernels(decoder, with_logits(decoder, layers, "Scaling edges"), change)
+    return analysing(decoder, with_logits(decoder, layers, "Scaling edges"), analysis)
 
 
 def ablate_heads(decoder: Decoder, heads: Mapping[int, Sequence[int]]) -> Scope:
     """Zero the outputs of these heads, given by layer, before they are projected."""
 
-    def change(layer: int, x: Tensor, context: Context) -> Kernel:
-        def zeroed(outputs: Tensor) -> Tensor:
-            return outputs.masked_fill(_head_mask(heads[layer], outputs.shape[2], outputs.device)[:, None], 0)
+    def zeroed(layer: int, outputs: Tensor) -> Tensor:
+        return outputs.masked_fill(_head_mask(heads[layer], outputs.shape[2], outputs.device)[:, None], 0)
 
-        return with_hook(context.kernel, "head_edits", zeroed)
-
-    return changing_kernels(decoder, heads, change)
+    return editing(decoder, heads, "heads", zeroed, "Ablation")
 
 
 def _head_mask(chosen: Sequence[int], heads: int, device: torch.device) -> Tensor:

@@ -1,15 +1,15 @@
 """Records a decoder's activations, attention weights and logits inside a `with` block."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, Literal, get_args
+from contextlib import contextmanager
+from typing import Literal, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from attention import Context, Kernel, require
-from decoder.analysis.hooks import Scope, changing_kernels, chosen_layers, with_hook, with_logits
+from attention import Context, require
+from attention.operations.edits import Edit
+from decoder.analysis.editing import Scope, analysing, editing, with_edit, with_logits
 from decoder.network import Decoder
 
 Site = Literal["attention", "ffn", "residual", "weights"]
@@ -23,37 +23,37 @@ def record(
 
     Args:
         site: `attention`, `ffn` or `residual` for the output of the attention, the feed-forward or the whole
-            block, `[B, T, width]`. Or `weights`, `[B, H, T, S]`, after any intervention.
+            block, `[B, T, width]`. Or `weights`, `[B, H, T, S]`, after any intervention. A layer
+            that calls its kernel several times has the heads of each call in turn.
         at: `[B]` or `[B, K]` indices of the only tokens to keep in each row. They replace the axis T.
     """
     require(site in get_args(Site), f"The site is one of {', '.join(get_args(Site))}, not {site!r}.")
-    chosen = (
-        with_logits(decoder, layers, "Recording") if site == "weights" else chosen_layers(decoder, layers)
-    )
-    found, running = dict[int, Tensor](), [0]
+    found: dict[int, Tensor] = {}
 
-    def keep(layer: int, values: Tensor) -> None:
-        if at is not None:
-            rows = torch.arange(len(values), device=values.device).view(-1, *[1] * (at.ndim - 1))
-            values = values.movedim(-2, 1)[rows, at.to(values.device)]
-            values = values.movedim(1, -2) if at.ndim == 2 else values
-        found[layer] = values
+    def analysis(layer: int, context: Context) -> Context:
+        calls: list[Tensor] = []
 
-    def after(module: nn.Module, arguments: Any, output: Any) -> None:
-        if running[0] in chosen:
-            keep(running[0], output if site == "ffn" else output[0])
+        def keep(values: Tensor) -> None:
+            calls.append(values if at is None else _only(values, at.to(values.device)))
+            require(
+                calls[-1].shape[2:] == calls[0].shape[2:],
+                f"Layer {layer} calls its kernel with different numbers of keys, so it has no one tensor of "
+                "weights. Use watch_logits, which sees each call.",
+            )
+            found[layer] = torch.cat(calls, dim=1) if len(calls) > 1 else calls[0]
 
-    def change(layer: int, x: Tensor, context: Context) -> Kernel:
-        # Layers may share a module, so a module's hook cannot tell which layer is running.
-        running[0] = layer
-        if site == "weights" and layer in chosen:
-            return with_hook(context.kernel, "weight_watchers", partial(keep, layer))
-        return context.kernel
+        return with_edit(context, Edit("used_weights" if site == "weights" else site, keep, "Recording"))
 
-    with changing_kernels(decoder, None, change), ExitStack() as hooks:
-        for module in {getattr(block, site, block) for block in decoder.blocks} if site != "weights" else ():
-            hooks.enter_context(module.register_forward_hook(after))
+    with analysing(
+        decoder, with_logits(decoder, layers, "Recording") if site == "weights" else layers, analysis
+    ):
         yield found
+
+
+def _only(values: Tensor, at: Tensor) -> Tensor:
+    rows = torch.arange(len(values), device=values.device).view(-1, *[1] * (at.ndim - 1))
+    values = values.movedim(-2, 1)[rows, at]
+    return values.movedim(1, -2) if at.ndim == 2 else values
 
 
 def watch_logits(
@@ -61,7 +61,9 @@ def watch_logits(
 ) -> Scope:
     """Call `watcher` with each layer's number and its scaled, modified and masked logits, `[B, H, T, S]`."""
 
-    def change(layer: int, x: Tensor, context: Context) -> Kernel:
-        return with_hook(context.kernel, "logit_watchers", partial(watcher, layer))
+    def watch(layer: int, logits: Tensor) -> None:
+        watcher(layer, logits)  # Whatever it returns changes nothing.
 
-    return changing_kernels(decoder, with_logits(decoder, layers, "Watching logits"), change)
+    return editing(
+        decoder, with_logits(decoder, layers, "Watching logits"), "logits", watch, "Watching logits"
+    )

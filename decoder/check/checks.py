@@ -66,9 +66,9 @@ CHECKS = (
     ),
     Check(
         passes.decode,
-        "`decode` equals attending over `expand`",
-        "`decode` must follow every step of `expand`, for one query and for several. Without it, the "
-        "default is correct.",
+        "`decode` equals `attend`, which training uses",
+        "A mechanism belongs in `attend`, or in `weigh` if it replaces the softmax. `decode` is only a "
+        "faster way to the same result, for one query and for several. Without it, the default is correct.",
     ),
     Check(
         passes.steps,

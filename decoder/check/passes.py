@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attention import Attention, Context, Memory, Recurrent
-from attention.base import kernel_of, takes_any_order
+from attention import Attention, Context, Memory
+from attention.base import kernel_of
 from decoder import Decoder, describe
 from decoder.check.harness import (
     DOCUMENTS,
@@ -20,7 +20,7 @@ from decoder.check.harness import (
     random_ids,
     repeatable_states,
 )
-from decoder.generation.stepping import static_step
+from decoder.generation.stepping import decode_step
 
 
 def runs(harness: Harness) -> None:
@@ -55,7 +55,7 @@ def causal(harness: Harness) -> float:
 
 
 def decode(harness: Harness) -> float:
-    errors = []
+    errors = [0.0]
 
     def compare(
         layer: Attention, inputs: tuple[Tensor, Context, None], result: tuple[Tensor, Memory]
@@ -64,15 +64,14 @@ def decode(harness: Harness) -> float:
         query = layer.query(x, context.tokens)
         kernel = kernel_of(layer, query, memory, context.tokens, context)
         for count in (1, 4):
-            expected = kernel(query[:, -count:], *layer.expand(memory, context.tokens))
-            found = layer.decode(query[:, -count:], memory, context.tokens, kernel)
-            errors.append(difference(found, expected))
+            given = query[:, -count:], memory, context.tokens, kernel
+            errors.append(difference(layer.decode(*given), layer.attend(*given)))
 
     decoder = _with_softmax(harness)
     for block in decoder.blocks:
-        if not isinstance(block.attention, Recurrent):
+        if type(block.attention).decode is not Attention.decode:
             block.attention.register_forward_hook(compare)
-    decoder(random_ids())
+    decoder(random_ids(shape=(ROWS, harness.brief_context)))
     return max(errors)
 
 
@@ -86,7 +85,7 @@ def chunks(harness: Harness) -> float:
 
 def window(harness: Harness) -> float:
     _with_softmax(harness)
-    return cache_error(harness.decoder(window=5))
+    return cache_error(_in_order(harness.decoder(window=5)))
 
 
 def any_order(harness: Harness) -> float:
@@ -94,11 +93,11 @@ def any_order(harness: Harness) -> float:
     errors, ids = [], random_ids()
     for size in (None, 5) if harness.decoder().softmax_layers else ():
         decoder = harness.decoder(window=size)
-        if not all(takes_any_order(block.attention) for block in decoder.blocks):
+        if not decoder.keys_in_any_order:
             break
         decoder(ids[:, :3], cache=(cache := decoder.new_cache(2 * LENGTH)))
-        found = [static_step(decoder, column, cache, cache.capacity) for column in ids[:, 3:].T]
-        expected = in_chunks(decoder, ids, (3, *[1] * len(found)))[:, 3:]
+        found = [decode_step(decoder, column, cache, cache.capacity) for column in ids[:, 3:].T]
+        expected = in_chunks(_in_order(decoder), ids, (3, *[1] * len(found)))[:, 3:]
         errors.append(difference(decoder.logits(torch.stack(found, dim=1)), expected))
     if not errors:
         raise NotApplicable("it does not set `keys_in_any_order`")
@@ -142,6 +141,13 @@ def padded(harness: Harness) -> float:
 
 def cache_error(decoder: Decoder, sizes: tuple[int, ...] = PROMPT_THEN_STEPS) -> float:
     return difference(in_chunks(decoder, random_ids(), sizes), decoder(random_ids()))
+
+
+def _in_order(decoder: Decoder) -> Decoder:
+    """So that only `any_order` fails for a false claim of that."""
+    for block in decoder.blocks:
+        block.attention.keys_in_any_order = False
+    return decoder
 
 
 def _with_softmax(harness: Harness) -> Decoder:

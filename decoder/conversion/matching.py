@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from attention import Attention, Context, Memory
-from attention.base import attend
+from attention.base import call_layer
 from attention.teacher import with_ridge
 from decoder.conversion.copying import copy_what_fits
 
@@ -52,7 +52,7 @@ class Example:
         if student.reads_first_memory:
             context = replace(context, tokens=context.tokens.with_first_memory(self.first or {}))
         with self.precision():
-            return attend(student, self.x.float(), context, None)[:2]
+            return call_layer(student, self.x.float(), context, None)[:2]
 
     def squared(self, t: Tensor) -> Tensor:
         return (t.float().square().sum(dim=-1) * self.weights).sum()

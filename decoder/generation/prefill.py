@@ -1,11 +1,12 @@
 """Reads a batch of prompts into a cache, computing a shared prefix once where that is possible."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from attention import Cache, Tokens, require
+from attention import Cache, require
+from attention.cache import Memory, Slot
 from decoder.generation.prefix_trees import Rows, Trees, pad_left, prefix_trees
 from decoder.generation.stepping import capacity_for
 from decoder.network import Decoder
@@ -54,7 +55,7 @@ def _in_rows(decoder: Decoder, prompts: Rows, continuations: Rows, room: int) ->
     if further:
         # Padded on the right, where no real token sees it.
         ids = torch.tensor([[*more, *[0] * further][:further] for more in continuations], device=device)
-        undo = cache.mark()
+        undo = cache.mark(further)
         states = torch.cat([states, decoder.hidden(ids, cache=cache)], dim=1)
         undo()
     return list(states), cache
@@ -63,18 +64,27 @@ def _in_rows(decoder: Decoder, prompts: Rows, continuations: Rows, room: int) ->
 def _in_trees(decoder: Decoder, prompts: Rows, trees: Trees, room: int) -> tuple[list[Tensor], Cache]:
     """The same through prefix trees, out of which each prompt is copied into a left-padded row."""
     device, (ids, positions) = decoder.head_weight.device, pad_left(prompts)
-    of_trees = Cache(trees.ids.shape[1], [None] * len(decoder.blocks))
-    hidden = decoder.hidden(trees.ids, trees.positions, of_trees, mask=trees.mask).flatten(0, 1)
-
-    paths = list(zip(trees.token_indices, map(len, prompts), strict=True))
-    indices = pad_left([path[:length] for path, length in paths])[0].to(device)
-    row, column = indices // trees.ids.shape[1], indices % trees.ids.shape[1]
+    ids, paths = ids.to(device), list(zip(trees.token_indices, map(len, prompts), strict=True))
+    nodes = pad_left([path[:length] for path, length in paths])[0].to(device)
     cache = decoder.new_cache(capacity_for(decoder, ids.shape[1] + room))
-    cache.has_boundaries = positions is not None
-    positions = torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions
-    cache.advance(Tokens(ids.to(device), positions.to(device), decoder.architecture.rotary))
-    for slot, source in zip(cache.slots, of_trees.slots, strict=True):
-        if source.storage:
-            slot.append({name: source.storage.pop(name)[row, column] for name in list(source.storage)})
+    of_rows = decoder.contexts(ids, positions, decoder.extend(cache, ids, positions))
+    of_trees = decoder.contexts(trees.ids, trees.positions, mask=trees.mask)
+    contexts = [
+        replace(tree, slot=_IntoRows(**vars(row.slot), nodes=nodes))
+        for tree, row in zip(of_trees, of_rows, strict=True)
+    ]
+    hidden = decoder.through(contexts)[0].flatten(0, 1)
     tails = [path[length - 1 :] for path, length in paths]
     return list(hidden[[index for tail in tails for index in tail]].split(list(map(len, tails)))), cache
+
+
+@dataclass(eq=False, kw_only=True)
+class _IntoRows(Slot):
+    """A layer attends over its trees, and its store gets these nodes of theirs, `[B, T]`."""
+
+    nodes: Tensor
+
+    def append(self, memory: Memory) -> Memory:
+        super().append({name: t.flatten(0, 1)[self.nodes] for name, t in memory.items()})
+        self.newest = memory
+        return memory

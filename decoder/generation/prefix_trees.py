@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from attention import Mask
-from decoder.construction import is_plugin
 from decoder.network import Decoder
 
 Rows = Sequence[Sequence[int]]
 # Maps (parent node, token) to a node's index.
 Tree = dict[tuple[int, int], int]
-# Bounds the memory of a tree's attention mask, which is dense.
+# A tree is read in one pass, and under a mask that saves no work.
 MAX_TREE_TOKENS = 4096
 
 
@@ -49,13 +48,9 @@ def prefix_trees(rows: Rows, decoder: Decoder) -> Trees | None:
 
 
 def _takes_trees(decoder: Decoder) -> bool:
-    """In a tree, the token before a token need not be its parent.
-
-    That would mislead a window, a shift, a `score_mod`, a recurrence, and whatever else a plugin may do.
-    """
-    layers = [block.attention for block in decoder.blocks]
-    plain = all(layer.kernel_task() == "softmax" and not layer.lookback for layer in layers)
-    return plain and not any(decoder.architecture.windows) and not is_plugin(decoder.architecture)
+    """In a tree, the token before a token need not be its parent, so each must be taken by itself."""
+    reads_back = any(block.attention.lookback for block in decoder.blocks)
+    return decoder.keys_in_any_order and not reads_back and not decoder.recurrent_layers
 
 
 def _grow(rows: Rows, size: int) -> tuple[list[Tree], list[tuple[int, list[int]]]]:
@@ -81,14 +76,17 @@ def _grow(rows: Rows, size: int) -> tuple[list[Tree], list[tuple[int, list[int]]
 def _as_trees(trees: list[Tree], paths: list[tuple[int, list[int]]], device: torch.device) -> Trees:
     size = max(map(len, trees))
     ids = torch.tensor([[token for _, token in tree] + [0] * (size - len(tree)) for tree in trees])
-    depths, unrelated = torch.zeros_like(ids), ~torch.eye(size, dtype=torch.bool).repeat(len(trees), 1, 1)
+    # The rows were sorted, so the nodes from one to its last descendant are its subtree.
+    depths, last = torch.zeros_like(ids), torch.arange(size).repeat(len(trees), 1)
     for tree, path in paths:
-        # Parents come before their children, so the causal mask hides the rest of a path.
-        nodes = torch.tensor(path)
-        depths[tree, nodes], unrelated[tree, nodes[:, None], nodes] = torch.arange(len(path)), False
-    blocked = unrelated[:, None].to(device)
+        depths[tree, path], last[tree, path] = torch.arange(len(path)), last[tree, path].clamp(min=path[-1])
+    times, last, nodes = depths.to(device), last.to(device), torch.arange(size, device=device)
+
+    def unrelated(query: Tensor, keys: int, rows: slice, columns: slice) -> Tensor:
+        return (nodes[rows, None] < nodes[columns]) | (nodes[rows, None] > last[:, None, None, columns])
+
     token_indices = [[tree * size + node for node in path] for tree, path in paths]
-    return Trees(ids.to(device), depths, Mask(blocked=(lambda query, heads: blocked,)), token_indices)
+    return Trees(ids.to(device), depths, Mask(times=(times, times), rules=(unrelated,)), token_indices)
 
 
 def pad_left(rows: Rows) -> tuple[Tensor, Tensor | None]:

@@ -5,9 +5,10 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.nn import functional
 
 from datamodules.corpus.packing import unpadded_length
-from decoder import watch_logits
+from decoder.analysis.editing import editing
 from lightning_modules.callbacks.training_log import write
 from lightning_modules.decoder_module import DecoderModule
 
@@ -17,7 +18,10 @@ MAX_TOKENS = 512
 
 
 class AttentionStatistics(Callback):
-    """Logs each softmax layer's mean entropy in nats and largest logit, on the first validation sequence."""
+    """Logs each softmax layer's mean entropy in nats and largest logit, on the first validation sequence.
+
+    The entropy is that of the weights' shares of their sum, since not all normalisers make that 1.
+    """
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int, *_: Any
@@ -29,11 +33,17 @@ class AttentionStatistics(Callback):
         first = {key: batch[key][:1, :length] for key in ("inputs", "targets", "positions")}
         values = {}
 
-        def measure(layer: int, logits: Tensor) -> None:
-            weights = logits.float().softmax(dim=-1)
-            values[f"{ENTROPY}/layer_{layer}"] = float(torch.special.entr(weights).sum(dim=-1).mean())
+        def largest(layer: int, logits: Tensor) -> None:
             values[f"{MAX_LOGIT}/layer_{layer}"] = float(logits.max())
 
-        with watch_logits(module.decoder, measure, layers), module.uncompiled():
+        def entropy(layer: int, weights: Tensor) -> None:
+            shares = functional.normalize(weights.float().abs(), p=1, dim=-1, eps=1e-30)
+            values[f"{ENTROPY}/layer_{layer}"] = float(torch.special.entr(shares).sum(dim=-1).mean())
+
+        with (
+            editing(module.decoder, layers, "logits", largest, None),
+            editing(module.decoder, layers, "used_weights", entropy, None),
+            module.uncompiled(),
+        ):
             module.summed_loss(cast(Any, first))
         write(trainer, values)

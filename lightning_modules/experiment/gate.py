@@ -1,6 +1,6 @@
 """Runs the checks that an experiment's result depends on, before its work begins."""
 
-from decoder.check.gate import BATCHED_DECODING, BATCHES, PACKING, find_fault, require_checks
+from decoder.check.gate import BATCHED_DECODING, BATCHES, PACKING, TRAINING, find_fault, require_checks
 from decoder.construction import is_plugin
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.question_answering import QuestionAnswering
@@ -17,7 +17,8 @@ def check_plugin(experiment: Experiment, precision: str) -> str:
         return ""
     if precision not in experiment.checked:
         conditions = (model.context, precision)
-        require_checks(model.architecture, BATCHES + (PACKING if model.document_mask else ()), *conditions)
+        checks = BATCHES + TRAINING + (PACKING if model.document_mask else ())
+        require_checks(model.architecture, checks, *conditions)
         if run.qa or isinstance(model, QuestionAnswering):
             require_checks(model.architecture, BATCHED_DECODING, *conditions)
         samples = experiment.command == "fit" and run.sample_tokens

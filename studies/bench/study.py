@@ -116,8 +116,6 @@ def _one_turn(experiment: Experiment, bench: Bench, memory: bool) -> Iterator[tu
     if bench.compile_decoding:
         torch.compiler.reset()  # Or the variants together would reach the limit of recompilations.
         compile_decoding(decoder)
-    else:
-        decoder.stack_projections()
     for context in sorted(set(bench.contexts)):
         yield "decoding", measure.decoding(decoder, bench.decode_batch, context, memory)
 

@@ -15,7 +15,7 @@ from attention import ConfigError, require
 from datamodules import Batch, Corpus, DataError
 from datamodules.progress import progress, say
 from decoder import Decoder
-from decoder.analysis.hooks import without_logits
+from decoder.analysis.editing import without_logits
 from decoder.check.gate import ONE_PASS
 from decoder.description import skeleton
 from lightning_modules.experiment.publishing import publishing

@@ -71,7 +71,6 @@ def evaluate_models(
         for name, stored in models.items():
             ranks = fabric.global_rank, fabric.world_size
             decoder = stored.load(fabric.device, dtype=settings.dtype)
-            decoder.stack_projections()
             model = LoadedModel(
                 name, decoder, stored.tokenizer, examples.context, size, *ranks, stored.source_files
             )

@@ -1,5 +1,6 @@
 """Teacher-forced forward passes over prompts and their answers, clean or under an intervention."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from decoder import Decoder, Edges, knock_out, record, scale_edges
+from decoder.analysis.editing import editing, with_logits
 from decoder.analysis.recording import Site
 from decoder.generation.prefix_trees import Rows, prefix_trees
 from decoder.loss import capped
@@ -133,15 +135,17 @@ def saliency(
     """
     device = decoder.head_weight.device
     batch = ReplayBatch.of(replays, device, whole=False)
-    with record(decoder, site, at=batch.probed) as outputs, record(decoder, "weights") as weights:
+    weights: list[tuple[int, Tensor]] = []  # Those of each call of a kernel, as the graph has them.
+    every = with_logits(decoder, None, "Saliency")
+    keeping = editing(decoder, every, "used_weights", lambda *call: weights.append(call), "Saliency")
+    with record(decoder, site, at=batch.probed) as outputs, keeping:
         decoder.hidden(batch.ids, depth=int(layers.max()) + 1)
     read = torch.stack(list(outputs.values()))[layers, torch.arange(len(layers))].float()
     logits = (functional.pad(read, (0, 1), value=1) * probes.to(read)).sum(dim=-1)
     loss = functional.binary_cross_entropy_with_logits(logits, right.to(logits), reduction="sum")
-    gradients = torch.autograd.grad(loss, list(weights.values()))
-    edges = batch.answer_to_question.dense(batch.ids, 1)
-    flows = [
-        ((a * gradient).abs() * edges).sum(dim=(2, 3)).mean(dim=1)
-        for a, gradient in zip(weights.values(), gradients, strict=True)
-    ]
-    return torch.stack(flows).detach().float().sum(dim=0).cpu() / (layers + 1)
+    gradients = torch.autograd.grad(loss, [a for _, a in weights])
+    edges, flows = batch.answer_to_question.dense(batch.ids, 1), defaultdict(list)
+    for (layer, a), gradient in zip(weights, gradients, strict=True):
+        flows[layer].append(((a * gradient).abs() * edges).sum(dim=(2, 3)))
+    means = [torch.cat(calls, dim=1).mean(dim=1) for calls in flows.values()]
+    return torch.stack(means).detach().float().sum(dim=0).cpu() / (layers + 1)

@@ -13,7 +13,7 @@ from datamodules.cache import digest
 from datamodules.io.atomic import replacing
 from datamodules.qa import named_sets
 from datamodules.qa.prompts import Prompt
-from decoder.analysis.hooks import with_logits
+from decoder.analysis.editing import with_logits
 from decoder.check.gate import BATCHED_DECODING, BATCHES
 from decoder.description import skeleton
 from lightning_modules.distributed.launch import launch

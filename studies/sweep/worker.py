@@ -21,7 +21,6 @@ from lightning_modules.experiment.recording import record_of
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.runs import quieten_lightning
 from lightning_modules.experiment.state import DIVERGED, RunState, record_state, state_from, state_of
-from lightning_modules.hardware.cores import sharing_cores
 from lightning_modules.hardware.devices import best_device, device_count
 from studies.sweep.plan import Point
 
@@ -120,8 +119,7 @@ class Submitted:
 
     def __call__(self) -> None:
         try:
-            with sharing_cores():
-                self.run()
+            self.run()
         except InterruptedRun as stop:
             # The run has saved, and submitit has its handlers back. Ending now would count as a result.
             os.kill(os.getpid(), stop.status - 128)
@@ -133,8 +131,7 @@ def carry_out(file: Path) -> None:
     """Do the job that this file holds, and exit if a signal stops it."""
     stored = json.loads(file.read_bytes())
     try:
-        with sharing_cores():
-            pkgutil.resolve_name(stored.pop("kind"))(**stored)()
+        pkgutil.resolve_name(stored.pop("kind"))(**stored)()
     except InterruptedRun as stop:
         sys.exit(stop.status)
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from attention import Recipe, decode_in_blocks, rebuilding
+from attention import Recipe, decode_in_blocks
+from attention.kernels import fused
 from attention.variants.tpa import TensorProductAttention
 from decoder import Architecture, Decoder, Shape
 from decoder.check import check_attention
@@ -21,7 +22,7 @@ def decoder_of(attention, **options):
 @pytest.mark.parametrize("attention", REBUILT, ids=str)
 @torch.no_grad()
 def test_steps_in_blocks_equal_the_full_pass(attention, window, monkeypatch):
-    monkeypatch.setattr(rebuilding, "CPU_BLOCK", 3)
+    monkeypatch.setattr(fused, "CPU_BLOCK", 3)
     decoder, ids = decoder_of(attention, window=window).double(), torch.randint(50, (2, 16))
     # The second row's padding hides whole blocks.
     positions = (torch.arange(16) - torch.tensor([[0], [7]])).clamp(min=0)
@@ -38,7 +39,7 @@ def test_a_step_needs_far_less_memory_than_the_whole_keys(monkeypatch):
     decoder.hidden(ids, cache=cache)
     peaks = []
     for block in (2048, 64):
-        monkeypatch.setattr(rebuilding, "CPU_BLOCK", block)
+        monkeypatch.setattr(fused, "CPU_BLOCK", block)
         peaks.append(peak_bytes(lambda: decoder.hidden(ids[:, :1], cache=cache), ids.device))
     assert peaks[1] < peaks[0] / 5
 

@@ -26,6 +26,11 @@ class Ahead(MultiHeadAttention):
 
 @register("miscached")
 class Miscached(MultiHeadAttention):
+    def query(self, x, tokens):
+        return super().query(x + tokens.shift(x), tokens)
+
+@register("only_decoding")
+class OnlyDecoding(MultiHeadAttention):
     def decode(self, query, memory, tokens, kernel):
         return super().decode(2 * query, memory, tokens, kernel)
 
@@ -62,6 +67,11 @@ def test_a_leak_is_refused_and_a_skipped_check_stays_marked(lightning, flags):
     assert json.loads(Path("out/config.json").read_text())["attnlab"]["check_skipped"]
 
 
+def test_a_mechanism_that_would_not_be_trained_is_refused(lightning, flags):
+    flags += ["--model.attention=only_decoding", "--sample_tokens=0"]
+    assert "belongs in `attend`" in lightning("fit", *flags, status=2).err
+
+
 def test_a_broken_cache_stops_only_what_generates(lightning, flags):
     flags += ["--model.attention=miscached"]
     assert "writes no samples" in lightning("fit", *flags, "--run_dir=run").err
@@ -73,7 +83,7 @@ def test_a_broken_cache_stops_only_what_generates(lightning, flags):
         ["test", *questions, PLUGIN, "--model.pretrained=run"],
         ["fit", *flags, "--qa=mine=questions.jsonl"],
     ):
-        assert "fails the check steps" in lightning(*command, status=2).err
+        assert "fails the check lookback" in lightning(*command, status=2).err
     assert not Path("out").exists()
     assert "unchecked" in lightning("generate", "run", PLUGIN, "--skip_check", "--max_new_tokens=2").err
 

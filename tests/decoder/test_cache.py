@@ -8,8 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
-from attention import Cache, ConfigError, Mask, Tokens
-from attention.cache import STEPS_AHEAD
+from attention import Cache, ConfigError, Mask
 from attention.kernels import BACKENDS
 from decoder import LayerGroups
 from tests.models import VARIANTS, packed, random_ids, task_of, tiny_decoder
@@ -31,6 +30,7 @@ VALUES = {
     "alibi": lambda: 2 * HEADS * HEAD_DIM,
     "forgetting": lambda: 2 * HEADS * HEAD_DIM + HEADS,
     "value_residual": lambda: 2 * HEADS * HEAD_DIM,
+    **dict.fromkeys(("sigmoid", "softpick", "stick_breaking"), lambda: 2 * HEADS * HEAD_DIM),
     "gta": lambda kv_heads=2, rope_dim=4: kv_heads * HEAD_DIM + rope_dim,
 }
 
@@ -57,8 +57,8 @@ def feed(decoder, cache, ids, sizes):
     return torch.cat([decoder(chunk, cache=cache) for chunk in ids.split(sizes, dim=1)], dim=1)
 
 
-def allocated(slot):
-    return sum(stored.untyped_storage().nbytes() for stored in slot.storage.values())
+def allocated(store):
+    return sum(stored.untyped_storage().nbytes() for stored in store.entries.tensors.values())
 
 
 # Which tokens a layer keeps does not depend on the attention, so one attention takes every layout.
@@ -76,7 +76,7 @@ def test_logits_equal_one_pass_and_bytes_equal_the_formula(name, share, window, 
     cache = decoder.new_cache(CAPACITY)
 
     def assert_bytes(rows):
-        assert [allocated(slot) for slot in cache.slots] == [rows * tokens * values * 8 for tokens in room]
+        assert [allocated(store) for store in cache.stores] == [rows * tokens * values * 8 for tokens in room]
         assert cache.nbytes == rows * sum(room) * values * 8
 
     ids = random_ids(5, 12)
@@ -126,7 +126,7 @@ BAD_CALLS = {
     "overflow": lambda decoder, ids, cache: decoder(ids.repeat(1, 9), ids.repeat(1, 9), cache),
     "a-copy": lambda decoder, ids, cache: copy.deepcopy(decoder)(ids, cache=cache),
     "another-decoder": lambda decoder, ids, cache: tiny_decoder(window=[4, None]).double()(ids, cache=cache),
-    "a-mask-beyond-the-window": lambda decoder, ids, cache: decoder.hidden(ids, cache=cache, mask=Mask()),
+    "a-mask": lambda decoder, ids, cache: decoder.hidden(ids, cache=cache, mask=Mask()),
     "a-scalar-row": lambda decoder, ids, cache: cache.select(torch.tensor(0)),
     "first-block-fails": failing_in("blocks.0.ffn"),
     "norm-fails": failing_in("norm"),
@@ -188,7 +188,7 @@ def largest_allocation_of_a_step(variant, backend):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as step:
         decoder(ids[:, -1:], cache=cache)
     largest = max(event.nbytes() for event in step.profiler.kineto_results.events())
-    return largest / min(stored.nbytes for stored in cache.slots[0].storage.values())
+    return largest / min(stored.nbytes for stored in cache.stores[0].entries.tensors.values())
 
 
 @pytest.mark.parametrize("backend", ["eager", "sdpa"])
@@ -208,15 +208,6 @@ def test_a_step_copies_nothing_of_the_caches_size(variant, backend):
 @pytest.mark.parametrize("name", ["eg_mla", "lrkv", "tpa"])
 def test_that_measure_sees_the_attentions_that_rebuild_their_keys(name):
     assert largest_allocation_of_a_step(name, "sdpa") > 1
-
-
-@torch.no_grad()
-def test_steps_share_rope_tables(monkeypatch):
-    decoder, ids, sizes, tables = tiny_decoder().double(), random_ids(2, 2 * STEPS_AHEAD), [], Tokens._tables
-    expected, cache = decoder(ids), decoder.new_cache(ids.shape[1])
-    monkeypatch.setattr(Tokens, "_tables", lambda *given: sizes.append(given[1]) or tables(*given))
-    assert_close(torch.cat([decoder(column[:, None], cache=cache) for column in ids.T], dim=1), expected)
-    assert len(sizes) == 2
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -151,5 +151,5 @@ def test_a_papers_proportions_follow_the_width(name, state):
     decoder = Decoder(tiny_architecture(attention, layers=1, width=512, heads=8))
     with torch.no_grad():
         decoder(random_ids(1, 2), cache=(cache := decoder.new_cache(2)))
-    assert cache.slots[0].state.shape[1:] == state
+    assert cache.stores[0].state["S"].shape[1:] == state
     assert ("blocks.0.attention.gate.weight" in decoder.state_dict()) == (name != "deltanet")

@@ -68,7 +68,7 @@ def test_only_leaders_take_room_in_the_cache():
     cache = decoder.new_cache(9)
     with torch.no_grad():
         decoder(IDS, cache=cache)
-    assert [slot.nbytes > 0 for slot in cache.slots] == [True, False, True]
+    assert [store.nbytes > 0 for store in cache.stores] == [True, False, True]
 
 
 @pytest.mark.parametrize("share", ["weights", "cache", "gate"])

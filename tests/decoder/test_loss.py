@@ -107,7 +107,7 @@ def test_the_full_logits_never_exist(training):
     keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t)
     with Sizes(), keep, torch.set_grad_enabled(training):
         summed_cross_entropy(*arguments)
-    assert max(sizes) == 256 * (VOCABULARY + 16)  # One chunk, with its padding.
+    assert max(sizes) == 256 * VOCABULARY  # One chunk.
     assert sum(saved) <= 4 * (ROWS + VOCABULARY)
 
 

@@ -134,7 +134,7 @@ def test_flops_are_those_of_the_loop_and_of_torchs_convolutions(variant):
         for conv in (one for one in decoder.modules() if isinstance(one, ShortConv)):
             nn.Conv1d.forward(conv, torch.zeros(1, conv.in_channels, 16 + conv.kernel_size[0] - 1))
     # The loop writes to the state with an elementwise product, which the counter does not see.
-    writes = sum(2 * slot.state.numel() for slot in cache.slots)
+    writes = sum(2 * store.state["S"].numel() for store in cache.stores)
     assert describe(decoder.architecture, 16).flops_per_token == 3 * (
         counter.get_total_flops() // 16 + writes
     )

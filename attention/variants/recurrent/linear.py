@@ -21,6 +21,8 @@ EPS = 1e-6
 class LinearAttention(Sized):
     """Sums keys times values, with no decay and no sense of position."""
 
+    heads_in_fp32 = True
+
     def __init__(self, spec: LayerSpec, **sizes: Any) -> None:
         super().__init__(spec, **sizes)
         self.to_query = nn.Linear(spec.width, self.key_width, bias=False)
@@ -36,4 +38,4 @@ class LinearAttention(Sized):
         return {"k": functional.elu(self.split_keys(self.to_key(x))) + 1, "v": values}
 
     def output(self, heads: Tensor, x: Tensor) -> Tensor:
-        return super().output(heads[..., :-1] / (heads[..., -1:] + EPS), x)
+        return super().output((heads[..., :-1] / (heads[..., -1:] + EPS)).to(x.dtype), x)

@@ -113,5 +113,5 @@ def test_the_state_stays_in_fp32_under_autocast():
         with torch.autocast("cpu", torch.bfloat16):
             updates = Updates(*(inputs[name] for name in ("keys", "values", "log_decay", "beta")))
             heads, state = Kernel(BACKENDS[backend], Mask()).recur(inputs["query"], updates, inputs["state"])
-        assert heads.dtype == torch.bfloat16
+        assert heads.dtype == torch.float32
         assert_close(state, expected)

@@ -25,7 +25,13 @@ def test_a_name_cannot_be_taken_twice():
 
 def test_a_recipe_holds_the_registered_name_and_every_default():
     recipe = Recipe.parse({"name": "LRKV", "rank": 2})
-    assert recipe.to_dict() == {"name": "lrkv", "rank": 2, "rope": "full", "qk_norm": False}
+    assert recipe.to_dict() == {
+        "name": "lrkv",
+        "rank": 2,
+        "rope": "full",
+        "qk_norm": False,
+        "rope_fraction": 1,
+    }
 
 
 @every_variant

@@ -1,5 +1,7 @@
 """The attentions that change logits or recur, against transformers' layers and against their formulas."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch.nn import functional
@@ -255,3 +257,51 @@ def test_value_residual_mixes_in_the_values_of_the_first_layer_and_no_other():
     for index, layer in enumerate(layers):
         a, b = layer.mix if index else (1, 0)
         assert_close(outputs[index], projected(layer, weights[index] @ (a * values[index] + b * values[0])))
+
+
+def sigmoid(logits):
+    return 1 / (1 + 128 * (-logits).exp())
+
+
+def softpick(logits):
+    return (logits.exp() - 1).relu() / ((logits.exp() - 1).abs().sum() + 1e-6 * logits.max().exp())
+
+
+def stick_breaking(logits):
+    shares = logits[:-1].sigmoid()
+    return torch.stack(
+        [*(share * (1 - shares[j + 1 :]).prod() for j, share in enumerate(shares)), 0 * logits[0]]
+    )
+
+
+@pytest.mark.parametrize("formula", [sigmoid, softpick, stick_breaking])
+@torch.no_grad()
+def test_other_normalisers_follow_their_formulas(formula, assert_matches):
+    """Each formula takes the logits of one query, up to its own key."""
+    layer, x, tokens = (
+        build(name=formula.__name__, kv_heads=2).double(),
+        X.double(),
+        Tokens(POSITIONS, POSITIONS),
+    )
+    query, keys, values = (layer.split_heads(to(x)) for to in (layer.to_query, layer.to_key, layer.to_value))
+    if formula is not stick_breaking:
+        query, keys = tokens.rotate(query), tokens.rotate(keys)
+    logits = torch.einsum("bthd,bshd->bhts", query, keys.repeat_interleave(3, dim=2)) / HEAD_DIM**0.5
+    weights = torch.zeros_like(logits)
+    for row, head, t in product(range(2), range(HEADS), range(LENGTH)):
+        weights[row, head, t, : t + 1] = formula(logits[row, head, t, : t + 1])
+    heads = torch.einsum("bhts,bshd->bthd", weights, values.repeat_interleave(3, dim=2))
+    assert_matches(layer, layer.out(heads.flatten(2)), atol=1e-10)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@torch.no_grad()
+def test_linear_attention_in_fp16_outlasts_the_overflow_of_its_sums(autocast):
+    decoder, ids = tiny_decoder("linear", layers=1, heads=1), random_ids(1, 12_000)
+    with record(decoder, "attention") as exact:
+        decoder.hidden(ids)
+    with record(decoder, "attention") as half, torch.autocast("cpu", torch.float16, enabled=autocast):
+        (decoder if autocast else decoder.half()).hidden(ids)
+    assert_close(half[0][:, -1].float(), exact[0][:, -1], atol=2e-3, rtol=0.01)
+    decoder.blocks[0].attention.heads_in_fp32 = False
+    assert decoder.half().hidden(ids)[:, -1].isnan().all()

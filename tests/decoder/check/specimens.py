@@ -201,7 +201,7 @@ BROKEN = {
     "slightly-off-decode": (
         with_decode(lambda kernel, q, k, v: kernel(q * (1 + 1e-6), k, v)),
         {"decode", *CACHED},
-        "every step of `expand`",
+        "belongs in `attend`",
     ),
     "nan-decode": (
         with_decode(lambda kernel, q, k, v: kernel(q, k, v) * (torch.nan if q.shape[1] == 4 else 1)),

@@ -146,7 +146,13 @@ def test_the_command_takes_arguments_and_a_shape(lightning):
     found = json.loads(lightning("check", "LRKV", *flags, "--model.shape.layers=1", "--json").out)
     (report,) = found["reports"]
     assert found["passed"]
-    assert report["attention"] == {"name": "lrkv", "rank": 3, "rope": "full", "qk_norm": False}
+    assert report["attention"] == {
+        "name": "lrkv",
+        "rank": 3,
+        "rope": "full",
+        "qk_norm": False,
+        "rope_fraction": 1,
+    }
     assert report["facts"]["cached_values"] == 2 * (64 + 2 * 3)
 
 

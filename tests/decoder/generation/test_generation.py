@@ -44,11 +44,15 @@ def test_a_padded_batch_that_loses_rows_equals_lone_uncached_prompts(variant, se
     assert found == [uncached(decoder, prompt, count) for prompt, count in zip(PROMPTS, lengths, strict=True)]
 
 
+def reads_in_order(variant):
+    return task_of(variant) == "recurrence" or variant["name"] in ("alibi", "forgetting", "stick_breaking")
+
+
 @pytest.mark.parametrize(
     ("variant", "layout"),
     [
         *(
-            pytest.param(variant, "tree" if task_of(variant) == "softmax" else "never a tree", id=name)
+            pytest.param(variant, "never a tree" if reads_in_order(variant) else "tree", id=name)
             for name, variant in MECHANISMS.items()
         ),
         # These rebuild their keys from the cached tokens' ids, and from their positions.
@@ -70,7 +74,7 @@ def test_shared_prefixes_and_scored_continuations_equal_lone_passes(variant, lay
         [generator.choices([0, 1], k=generator.randint(n, 6)) for _ in range(18)] for n in (1, 0)
     )
     start = prefill(decoder, prompts, 2, scored)
-    assert 1 < passes[0] < 5 if layout == "tree" else passes == [18, 18]
+    assert 1 < passes[0] < 5 if layout in ("tree", "windowed") else passes == [18, 18]
     for prompt, more, nats in zip(prompts, scored, start.nats, strict=True):
         scores = decoder(torch.tensor([prompt + more]))[0, len(prompt) - 1 :].log_softmax(-1)
         assert nats == pytest.approx(-scores[range(len(more)), more].sum().item())

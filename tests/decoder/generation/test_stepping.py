@@ -12,28 +12,21 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 from attention import Attention, ConfigError
-from attention.base import takes_any_order
-from attention.cache import Slot
+from attention.cache.ring import Ring, Step
 from attention.kernels import BACKENDS, Backend, Mask
 from attention.kernels.self_test import self_test
 from attention.variants.gqa import GroupedQueryAttention
 from decoder import LayerGroups, compile_decoding, record
 from decoder.generation import stepping
 from decoder.generation.decoding import generate_ids
-from decoder.generation.stepping import bucket, decode_step, static_step
+from decoder.generation.stepping import bucket, decode_step
 from tests.models import HYBRID, VARIANTS, packed, random_ids, registered, task_of, tiny_decoder
 
 LENGTH = 14
 
 
 @pytest.fixture(autouse=True)
-def _unused_places_hold_nan(monkeypatch):
-    allocate = Slot._allocate
-
-    def poisoned(slot, like):
-        return allocate(slot, like).fill_(torch.nan if like.is_floating_point() else -99)
-
-    monkeypatch.setattr(Slot, "_allocate", poisoned)
+def _without_gradients():
     torch.compiler.reset()
     with torch.no_grad():
         yield
@@ -51,7 +44,7 @@ def assert_steps_equal_one_pass(decoder, step, prompt=2, capacity=LENGTH + 3):
 
 
 def uncompiled(decoder, ids, cache):
-    return static_step(decoder, ids, cache, size=(cache.length // 4 + 1) * 4)
+    return decode_step(decoder, ids, cache, span=(cache.length // 4 + 1) * 4)
 
 
 def layouts(variant):
@@ -113,7 +106,7 @@ class ShiftsInExpand(GroupedQueryAttention):
 def test_a_plugin_that_reads_neighbours_gets_its_tokens_in_order(window):
     with registered("shifts", ShiftsInExpand):
         decoder = tiny_decoder("shifts", window=window).double()
-    assert not takes_any_order(decoder.blocks[0].attention)
+    assert not decoder.keys_in_any_order
     for step in (uncompiled, decode_step):
         assert_steps_equal_one_pass(decoder, step)
 
@@ -135,7 +128,7 @@ def test_a_plugin_that_breaks_the_graph_still_decodes_correctly():
 def test_a_plugin_that_only_projects_takes_any_order():
     class Projects(Attention): ...
 
-    assert takes_any_order(Projects(tiny_decoder().architecture.spec(0)))
+    assert Projects(tiny_decoder().architecture.spec(0)).keys_in_any_order
 
 
 @pytest.mark.parametrize("variant", ["mha", {"name": "mla", "kv_rank": 32}], ids=["mha", "mla"])
@@ -146,7 +139,7 @@ def test_a_step_does_not_copy_a_full_window(variant):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as step:
         decode_step(decoder, ids[:, -1], cache)
     largest = max(event.nbytes() for event in step.profiler.kineto_results.events())
-    assert largest < 0.25 * min(stored.nbytes for stored in cache.slots[0].storage.values())
+    assert largest < 0.25 * min(stored.nbytes for stored in cache.stores[0].entries.tensors.values())
 
 
 @pytest.mark.parametrize("variant", ["gqa", "eg_mla", "forgetting", HYBRID[-2:]], ids=str)
@@ -197,10 +190,12 @@ def test_generation_gives_the_same_tokens_as_rows_finish(window):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_ring_gives_the_newest_tokens_in_order_whatever_is_appended_or_undone(seed):
     generator = random.Random(seed)
-    slot, given = Slot(100, window := generator.randint(1, 6)), []
+    ring, given = Ring(window := generator.randint(1, 6)), []
     for number in range(12):
-        new, undo = [10 * number + n for n in range(generator.randint(1, 8))], slot.mark()
-        assert slot.append({"n": torch.tensor([new])})["n"][0].tolist() == given[-window:] + new
+        new, start = [10 * number + n for n in range(generator.randint(1, 8))], len(given)
+        undo, end = ring.mark(start, start + len(new)), start + len(new)
+        places = ring.places(Step(torch.arange(start, end), end, static=False, in_order=True))
+        assert ring.append({"n": torch.tensor([new])}, places)["n"][0].tolist() == given[-window:] + new
         if generator.random() < 0.3:
             undo()
         else:
@@ -238,9 +233,17 @@ class AlignsTheFirstQuery(Backend):
         return BACKENDS["eager"](query, keys, values, mask, scale)
 
 
-def test_a_users_kernel_gets_its_keys_in_order():
+class ReadsThePositions(Backend):
+    """As the manual allows a user's kernel to."""
+
+    def __call__(self, query, keys, values, mask, scale):
+        own = mask if mask.blocked else Mask(mask.positions, mask.window)
+        return BACKENDS["eager"](query, keys, values, own, scale)
+
+
+def test_a_users_kernel_decodes_from_a_ring():
     decoder = tiny_decoder("gqa", window=[4, None]).double()
-    decoder.backend = IgnoresBlocked()
+    decoder.backend = ReadsThePositions()
     for step in (uncompiled, decode_step):
         assert_steps_equal_one_pass(decoder, step, prompt=7)
 

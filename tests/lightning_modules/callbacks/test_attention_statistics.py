@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from attention.kernels import eager
+from attention.operations import softmax as operation
 from lightning_modules import load_model
 from lightning_modules.experiment import Experiment
 from tests.runs import metrics
@@ -13,8 +13,8 @@ def test_entropy_and_largest_logit_are_those_of_the_weights(tiny, trained, monke
     run = trained()
     data = Experiment(tiny).datamodule
     data.setup("validate")
-    batch, seen, softmax = next(iter(data.val_dataloader())), [], eager.softmax
-    monkeypatch.setattr(eager, "softmax", lambda logits: seen.append(logits) or softmax(logits))
+    batch, seen, softmax = next(iter(data.val_dataloader())), [], operation.softmax
+    monkeypatch.setattr(operation, "softmax", lambda logits, _: seen.append(logits) or softmax(logits))
     with torch.no_grad():
         load_model(run, kernel="eager")[0](batch["inputs"][:1], batch["positions"][:1])
     logged = metrics(run)[-1]

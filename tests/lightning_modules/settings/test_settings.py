@@ -26,7 +26,7 @@ def attention_of(*flags):
 )
 def test_every_spelling_gives_the_same_attention(tmp_path, text):
     (tmp_path / "c.yaml").write_text(text)
-    expected = {"name": "lrkv", "rank": 4, "rope": "full", "qk_norm": False}
+    expected = {"name": "lrkv", "rank": 4, "rope": "full", "qk_norm": False, "rope_fraction": 1}
     assert attention_of("-c", str(tmp_path / "c.yaml")) == expected
 
 

@@ -133,5 +133,5 @@ def test_a_mistake_is_named_and_nothing_stays_on_the_model(scope, cached, cause)
     before = decoder(IDS)
     with pytest.raises(ConfigError, match=cause), record(decoder, "ffn"), scope(decoder):
         decoder(IDS, cache=decoder.new_cache(9) if cached else None)
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in decoder.modules())
+    assert not decoder.analyses
     assert torch.equal(decoder(IDS), before)

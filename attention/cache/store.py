@@ -1,0 +1,109 @@
+"""What one layer keeps between passes, and how one pass sees that."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attention.cache.ring import Memory, Places, Ring, Step, length_of
+from attention.tokens import Tokens
+
+_TOKENS, _FIRST = ("ids", "positions"), "first/"
+
+
+@dataclass(frozen=True, eq=False)
+class Keys:
+    """The tokens that a layer attends to in one pass. Layers that keep the same tokens share this.
+
+    Attributes:
+        kind: Is equal for exactly those layers.
+        times: As in `Mask`.
+    """
+
+    tokens: Tokens
+    kind: Hashable = None
+    times: tuple[Tensor, Tensor] | None = None
+    places: Places | None = None
+
+
+class Store:
+    """The cache of one layer.
+
+    Args:
+        window: How many of the newest tokens it keeps. None means all, and a recurrent layer has 0.
+        tokens: The id and position of the token in each place, which stores with the same window share.
+
+    Attributes:
+        entries: The memory of those tokens. It stays empty in a layer that reads an earlier layer's.
+        state: What it keeps for each sequence whatever its length, each `[B, ...]`.
+        inputs: The newest inputs, for `lookback`.
+    """
+
+    def __init__(self, window: int | None, tokens: Ring) -> None:
+        self.window, self.tokens, self.entries = window, tokens, Ring(tokens.room)
+        self.state: Memory = {}
+        self.inputs: Memory = {}
+
+    def open(self, tokens: Tokens, step: Step, shared: dict[Hashable, Keys]) -> "Slot":
+        """Take in the step's tokens, unless a store with the same window has put them into `shared`."""
+        if self.window not in shared:
+            shared[self.window] = self._keys(tokens, step) if self.window != 0 else Keys(tokens, 0)
+        return Slot(self, shared[self.window], step)
+
+    def _keys(self, tokens: Tokens, step: Step) -> Keys:
+        places = self.tokens.places(step)
+        held = self.tokens.append({"ids": tokens.ids, "positions": tokens.positions}, places)
+        times = None if places.times is None else (step.times[None], places.times[None])
+        return Keys(Tokens(held["ids"], held["positions"], tokens.rotary), self.window, times, places)
+
+    @property
+    def per_sequence(self) -> list[Tensor]:
+        """The state and the kept inputs, without their ids and positions."""
+        return [*self.state.values(), *(t for name, t in self.inputs.items() if name not in _TOKENS)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.untyped_storage().nbytes() for t in (*self.entries.tensors.values(), *self.per_sequence))
+
+
+@dataclass(eq=False)
+class Slot:
+    """A layer's store during one pass.
+
+    Attributes:
+        newest: The new tokens' memory, which need not come last in what `append` returns.
+    """
+
+    store: Store
+    keys: Keys
+    step: Step
+    newest: Memory | None = None
+
+    def append(self, memory: Memory) -> Memory:
+        """Store the new tokens' memory, and return that of all of `keys`."""
+        assert self.keys.places is not None
+        self.newest = memory
+        return self.store.entries.append(memory, self.keys.places)
+
+    def look_back(self, x: Tensor, tokens: Tokens, count: int) -> tuple[Tensor, Tokens]:
+        """Keep the newest `count` inputs, and return these ones behind those that were kept before."""
+        first, kept = tokens.first or {}, self.store.inputs
+        given = {"x": x, "ids": tokens.ids, "positions": tokens.positions}
+        given |= {_FIRST + name: t for name, t in first.items()}
+        if kept:
+            given = {name: torch.cat([kept[name], t], dim=1) for name, t in given.items()}
+        # Copies of the first token pad a short start. No shift reaches them.
+        newest = torch.arange(length_of(given) - count, length_of(given), device=x.device).clamp(min=0)
+        keep(kept, {name: t.index_select(1, newest) for name, t in given.items()}, self.step)
+        memory = tokens.first and {name: given[_FIRST + name] for name in first}
+        return given["x"], Tokens(given["ids"], given["positions"], tokens.rotary, memory)
+
+
+def keep(held: Memory, new: Memory, step: Step) -> None:
+    """An ordinary step replaces the tensors, so that it can be undone and differentiated."""
+    if step.static:
+        for name, t in new.items():
+            held[name].copy_(t)
+    else:
+        held.update(new)

@@ -1,0 +1,1 @@
+"""What attention computes: each operation with its plain reference, and the mask that they all take."""

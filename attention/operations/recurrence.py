@@ -1,0 +1,48 @@
+"""The linear recurrence of `attention.Recurrent`, token by token."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attention.operations.mask import Mask
+from attention.precision import at_least_fp32, without_autocast
+
+
+@dataclass(frozen=True, eq=False)
+class Updates:
+    """What each token does to a recurrent state. `attention.Recurrent` has the equations.
+
+    Attributes:
+        keys: `[B, T, H, Dk]`.
+        values: `[B, T, H, Dv]`.
+        log_decay: `[B, T, H, 1]` for each head, or `[B, T, H, Dk]` for each channel.
+        beta: `[B, T, H, 1]`, for the delta rule.
+    """
+
+    keys: Tensor
+    values: Tensor
+    log_decay: Tensor | None = None
+    beta: Tensor | None = None
+
+
+def reference(
+    query: Tensor, updates: Updates, mask: Mask, scale: float, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The heads and the last state, both in fp32."""
+    query, keys, values = map(at_least_fp32, (query, updates.keys, updates.values))
+    if state is None:
+        state = keys.new_zeros(len(keys), *keys.shape[2:], values.shape[-1])
+    outputs = []
+    with without_autocast(query):
+        for t in range(query.shape[1]):
+            if mask.positions is not None:
+                state = state.masked_fill(mask.positions[:, t, None, None, None] == 0, 0)
+            if updates.log_decay is not None:
+                state = state * at_least_fp32(updates.log_decay[:, t, :, :, None]).exp()
+            key, update = keys[:, t, :, None], values[:, t, :, None]
+            if updates.beta is not None:
+                update = updates.beta[:, t, :, None] * (update - key @ state)
+            state = torch.addcmul(state, key.mT, update)
+            outputs.append((query[:, t, :, None] @ state)[:, :, 0])
+    return scale * torch.stack(outputs, dim=1), state

@@ -1,0 +1,3 @@
+# Sigmoid attention: each key is weighed by itself.
+model:
+  attention: sigmoid

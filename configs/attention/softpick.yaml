@@ -1,0 +1,3 @@
+# Softpick: a rectified softmax.
+model:
+  attention: softpick
