@@ -8,7 +8,8 @@ from torch import Tensor
 
 def compute_dtype(t: Tensor) -> torch.dtype:
     """The dtype of a matrix product with this tensor: autocast's if that is on, else the tensor's own."""
-    return torch.get_autocast_dtype(t.device.type) if _autocast_is_on(t) else t.dtype
+    is_on = not t.is_meta and torch.is_autocast_enabled(t.device.type)
+    return torch.get_autocast_dtype(t.device.type) if is_on else t.dtype
 
 
 def at_least_fp32(t: Tensor) -> Tensor:
@@ -23,8 +24,5 @@ def negligible(dtype: torch.dtype) -> float:
 
 def without_autocast(t: Tensor) -> AbstractContextManager[object]:
     """A scope in which operations on the tensor's device keep the dtypes of their inputs."""
-    return torch.autocast(t.device.type, enabled=False) if _autocast_is_on(t) else nullcontext()
-
-
-def _autocast_is_on(t: Tensor) -> bool:
-    return not t.is_meta and torch.is_autocast_enabled(t.device.type)
+    is_on = not t.is_meta and torch.is_autocast_enabled(t.device.type)
+    return torch.autocast(t.device.type, enabled=False) if is_on else nullcontext()

@@ -36,7 +36,8 @@ class SDPA(Fused):
         if not causal and query.shape[1] * length > pairs:
             return in_blocks(attend, query, length, mask, max(pairs // length, FEWEST_QUERIES))
         with nullcontext() if mask.fixed_shapes else _without_cudnn(query):
-            return _attend(query, keys, values, None if causal else mask.bias(query, length), scale, causal)
+            bias = None if causal else mask.bias(query, length)
+            return _attend(query, keys, values, bias, scale, causal=bias is None)
 
     def biased(
         self, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
