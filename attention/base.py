@@ -90,12 +90,18 @@ class Attention(nn.Module):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
 
-        def distance(method: str) -> int:
-            return next(index for index, parent in enumerate(cls.__mro__) if method in vars(parent))
+        def owner(member: str) -> type:
+            return next(parent for parent in cls.__mro__ if member in vars(parent))
 
-        for method, sources in _DERIVED_FROM.items():
-            if min(map(distance, sources)) < distance(method):
-                setattr(cls, method, method != "keys_in_any_order" and getattr(Attention, method))
+        def was_written_for(derived: type, source: type) -> bool:
+            """An attention knows only its own parents. A mixin is taken to know all that follows it."""
+            if issubclass(derived, Attention):
+                return issubclass(derived, source)
+            return cls.__mro__.index(derived) <= cls.__mro__.index(source)
+
+        for member, sources in _DERIVED_FROM.items():
+            if not all(was_written_for(owner(member), owner(source)) for source in sources):
+                setattr(cls, member, False if member == "keys_in_any_order" else getattr(Attention, member))
 
     def query(self, x: Tensor, tokens: Tokens) -> Tensor:
         """Map `[B, T, width]` to the queries, `[B, T, H, Dk]`, token by token but for `lookback`."""

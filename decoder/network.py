@@ -269,7 +269,8 @@ class Decoder(nn.Module):
         cache.extend(self._identity, self._kept, *ids.shape)
         cache.has_boundaries |= positions is not None
         times = torch.arange(start, cache.length, device=ids.device)
-        in_order = bool(self.analyses) or not self.keys_in_any_order
+        # The copy in order also keeps what a backward pass needs from being overwritten.
+        in_order = bool(self.analyses) or torch.is_grad_enabled() or not self.keys_in_any_order
         return cache, Step(times, min(span or cache.length, cache.capacity), span is not None, in_order)
 
     @property

@@ -54,17 +54,18 @@ class Ring:
     def places(self, step: Step) -> Places:
         room, new, device = self.room, len(step.times), step.times.device
         write, wraps = (step.times[-room:] if new > 1 else step.times) % room, step.span > room
-        if not (wraps or step.static):
+        if not (wraps or step.static):  # It has all tokens, in order.
             return Places(write, slice(step.span))
-        if new == 1 and not step.in_order:
+        if new == 1 and not step.in_order:  # As it is stored.
             places = torch.arange(min(step.span, room), device=device)
             # A place that is still empty gets the time at which it will be filled.
             times = torch.maximum(step.times - (step.times - places) % room, places)
             return Places(write, slice(len(places)), times)
+        # A copy, oldest first. In a static step, copies of the first token pad it, and lie in the future.
         times = step.times[0] + torch.arange(-min(step.span - new, room), new, device=device)
         read = times.clamp(min=0) % room
-        hidden = times.where(times >= 0, step.times[-1] + 1) if step.static else None
-        return Places(write, read[:-new] if wraps else read, hidden, wraps)
+        padded = times.where(times >= 0, step.times[-1] + 1) if step.static else None
+        return Places(write, read[:-new] if wraps else read, padded, overwrites=wraps)
 
     def append(self, memory: Memory, places: Places) -> Memory:
         """Store the new tokens' memory, and return it together with what was held."""

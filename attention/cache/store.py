@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attention.cache.ring import Memory, Places, Ring, Step, length_of
+from attention.cache.ring import Memory, Places, Ring, Step
 from attention.tokens import Tokens
 
 _TOKENS, _FIRST = ("ids", "positions"), "first/"
@@ -93,17 +93,15 @@ class Slot:
         given |= {_FIRST + name: t for name, t in first.items()}
         if kept:
             given = {name: torch.cat([kept[name], t], dim=1) for name, t in given.items()}
-        # Copies of the first token pad a short start. No shift reaches them.
-        newest = torch.arange(length_of(given) - count, length_of(given), device=x.device).clamp(min=0)
-        keep(kept, {name: t.index_select(1, newest) for name, t in given.items()}, self.step)
+        keep(kept, {name: t[:, -count:].clone() for name, t in given.items()}, self.step)
         memory = tokens.first and {name: given[_FIRST + name] for name in first}
         return given["x"], Tokens(given["ids"], given["positions"], tokens.rotary, memory)
 
 
 def keep(held: Memory, new: Memory, step: Step) -> None:
     """An ordinary step replaces the tensors, so that it can be undone and differentiated."""
-    if step.static:
-        for name, t in new.items():
+    for name, t in new.items():
+        if step.static and held[name].shape == t.shape:
             held[name].copy_(t)
-    else:
-        held.update(new)
+        else:
+            held[name] = t

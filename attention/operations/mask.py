@@ -63,7 +63,8 @@ class Mask:
         """Which pairs are masked, `[B or 1, 1 or H, T, S]`, or these rows and columns of that."""
         index = torch.arange(keys, device=query.device)[None]
         of_queries, of_keys = self.times or (index[:, keys - query.shape[1] :], index)
-        now, then = of_queries[:, None, rows, None], of_keys[:, None, None, columns]
+        # A layer may pass only its newest keys.
+        now, then = of_queries[:, None, rows, None], of_keys[:, -keys:][:, None, None, columns]
         hidden = then > now
         if self.window is not None:
             hidden = hidden | (then <= now - self.window)

@@ -1,6 +1,8 @@
 """Refuses a plugin that uses a name of the interface for something else, or two members that conflict."""
 
 import inspect
+from collections import defaultdict
+from types import CodeType
 
 from attention.base import Attention
 from attention.errors import require
@@ -13,26 +15,50 @@ def require_interface(attention: Attention) -> None:
     kind = type(attention)
     own = {*vars(attention), *dict(attention.named_children())}
     for name, arguments in _ARGUMENTS.items():
+        fits = getattr(kind, name) is getattr(Attention, name) or _overrides(attention, name)
         require(
-            name not in own
-            and (getattr(kind, name) is getattr(Attention, name) or _overrides(attention, name)),
+            fits and name not in own,
             f"{kind.__name__}.{name} is not the interface's {name}({', '.join(arguments)}), which attnlab "
             "calls itself. Give yours another name.",
         )
-    require(
-        kind.weigh is Attention.weigh or attention.sink_logits() is None,
-        f"{kind.__name__} has sinks, which belong to the softmax that its weigh replaces. Add them there.",
-    )
+    if kind.weigh is not Attention.weigh:
+        require(
+            attention.sink_logits() is None,
+            f"{kind.__name__} has sinks, which belong to the softmax that its weigh replaces.",
+        )
+        require(
+            not _reached_from("weigh", kind) & {"add_loss", "log_value"},
+            f"{kind.__name__}.weigh cannot add a loss or log a value, since it runs once for each block of "
+            "queries. Do that in another method.",
+        )
 
 
 def _overrides(attention: Attention, name: str) -> bool:
-    """It takes those arguments. A `weigh` that another of the class's methods calls is that one's helper."""
+    """It takes those arguments. A `weigh` that the class's other methods call is a helper of theirs."""
     try:
         inspect.signature(getattr(attention, name)).bind(*_ARGUMENTS[name])
     except TypeError:
         return False
-    methods = (
-        one for kind in type(attention).__mro__ for one in vars(kind).values() if inspect.isfunction(one)
-    )
-    ours = (one for one in methods if one.__name__ != name and one.__module__ != Attention.__module__)
-    return name == "attend" or not any(name in one.__code__.co_names for one in ours)
+    used = _names_used(type(attention))
+    return name == "attend" or not any(name in used[method] for method in used.keys() - {name})
+
+
+def _reached_from(method: str, kind: type) -> set[str]:
+    used, found = _names_used(kind), {method}
+    while not (more := set().union(*(used[one] for one in found))) <= found:
+        found |= more
+    return found
+
+
+def _names_used(kind: type) -> defaultdict[str, set[str]]:
+    """For each method that the plugin's classes define, the attributes and globals that its code names."""
+
+    def names(code: CodeType) -> set[str]:
+        return set(code.co_names).union(*(names(one) for one in code.co_consts if isinstance(one, CodeType)))
+
+    used = defaultdict[str, set[str]](set)
+    for parent in set(kind.__mro__) - set(Attention.__mro__):
+        for name, method in vars(parent).items():
+            if inspect.isfunction(method) and method is not vars(Attention).get(name):
+                used[name] |= names(method.__code__)
+    return used

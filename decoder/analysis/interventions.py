@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -54,8 +55,7 @@ def knock_out(decoder: Decoder, edges: Edges, layers: Iterable[int] | None = Non
         mask = context.kernel.mask
         # One mask for all layers, so that its dense form is built once.
         blocked = remember(mask.memo, rule, lambda: replace(mask, rules=(*mask.rules, rule)))
-        # Only a layer that calls its kernel is sure to heed the mask.
-        heeded = Edit("query", lambda query: None, "Knockout")
+        heeded = _calls_of_the_kernel(edges, layer, "Knockout")
         return with_edit(replace(context, kernel=replace(context.kernel, mask=blocked)), heeded)
 
     return analysing(decoder, with_logits(decoder, layers, "Knockout"), analysis)
@@ -73,6 +73,7 @@ def scale_edges(
             each = torch.as_tensor(factor).to(weights).reshape(-1, 1, 1, 1)
             return torch.where(edges.dense(context.tokens.ids, weights.shape[1]), weights * each, weights)
 
+        context = with_edit(context, _calls_of_the_kernel(edges, layer, "Scaling edges"))
         return with_edit(context, Edit("weights", scaled, "Scaling edges"))
 
     return analysing(decoder, with_logits(decoder, layers, "Scaling edges"), analysis)
@@ -85,6 +86,19 @@ def ablate_heads(decoder: Decoder, heads: Mapping[int, Sequence[int]]) -> Scope:
         return outputs.masked_fill(_head_mask(heads[layer], outputs.shape[2], outputs.device)[:, None], 0)
 
     return editing(decoder, heads, "heads", zeroed, "Ablation")
+
+
+def _calls_of_the_kernel(edges: Edges, layer: int, analysis: str) -> Edit:
+    """Only a layer that calls its kernel is sure to heed the edges. Each call numbers its heads from 0."""
+    calls = count()
+
+    def counted(query: Tensor) -> None:
+        require(
+            edges.heads is None or not next(calls),
+            f"Layer {layer} calls its kernel several times, so edges cannot be chosen by head in it.",
+        )
+
+    return Edit("query", counted, analysis)
 
 
 def _head_mask(chosen: Sequence[int], heads: int, device: torch.device) -> Tensor:

@@ -17,10 +17,10 @@ ONE_PASS = ("decay", "repeatable", "long_causal", "precision")
 TRAINING = ("decode",)
 BATCHES = (*ONE_PASS, "rows")
 PACKING = ("documents",)
-DECODING = ("lookback", "steps", "any_order", "long_steps")
+DECODING = ("lookback", "steps", "chunks", "any_order", "long_steps")
 # A compiled step pads the cache on the left.
 COMPILED_DECODING = (*DECODING, "padded")
-BATCHED_DECODING = (*DECODING, "chunks", "state", "padded", "checkpoint")
+BATCHED_DECODING = (*DECODING, "state", "padded", "checkpoint")
 
 # The most layers, width and tokens: first for a long network, then for a large one.
 LIMITS = ((4, 256, MAX_CONTEXT), (12, 1024, 64))

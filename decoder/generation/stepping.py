@@ -65,9 +65,11 @@ def compile_decoding(decoder: Decoder, **options: Any) -> None:
 
 
 def runs_compiled(decoder: Decoder, cache: Cache) -> bool:
-    """A graph neither allocates the cache, nor refuses too long a sequence, nor runs an analysis."""
-    limit = decoder.architecture.shape.learned_positions or math.inf
-    return decoder.compiled_step is not None and 0 < cache.length < limit and not decoder.analyses
+    """A graph neither grows the cache's tensors, nor refuses too long a sequence, nor runs an analysis."""
+    if decoder.compiled_step is None or decoder.analyses:
+        return False
+    least = max(1, *(block.attention.lookback for block in decoder.blocks))
+    return least <= cache.length < (decoder.architecture.shape.learned_positions or math.inf)
 
 
 def capacity_for(decoder: Decoder, tokens: int) -> int:

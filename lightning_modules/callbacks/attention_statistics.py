@@ -1,5 +1,6 @@
 """Two early signs of trouble in a layer: attention that collapses, and logits that grow."""
 
+from collections import defaultdict
 from typing import Any, cast
 
 import torch
@@ -31,14 +32,15 @@ class AttentionStatistics(Callback):
             return
         length = min(unpadded_length(batch["targets"][0]), MAX_TOKENS)
         first = {key: batch[key][:1, :length] for key in ("inputs", "targets", "positions")}
-        values = {}
+        # For each call of a layer's kernel: its largest logit, and its heads' entropies.
+        maxima, entropies = defaultdict[int, list[Tensor]](list), defaultdict[int, list[Tensor]](list)
 
         def largest(layer: int, logits: Tensor) -> None:
-            values[f"{MAX_LOGIT}/layer_{layer}"] = float(logits.max())
+            maxima[layer].append(logits.max())
 
         def entropy(layer: int, weights: Tensor) -> None:
             shares = functional.normalize(weights.float().abs(), p=1, dim=-1, eps=1e-30)
-            values[f"{ENTROPY}/layer_{layer}"] = float(torch.special.entr(shares).sum(dim=-1).mean())
+            entropies[layer].append(torch.special.entr(shares).sum(dim=-1).flatten())
 
         with (
             editing(module.decoder, layers, "logits", largest, None),
@@ -46,4 +48,5 @@ class AttentionStatistics(Callback):
             module.uncompiled(),
         ):
             module.summed_loss(cast(Any, first))
-        write(trainer, values)
+        values = {f"{ENTROPY}/layer_{n}": float(torch.cat(calls).mean()) for n, calls in entropies.items()}
+        write(trainer, values | {f"{MAX_LOGIT}/layer_{n}": float(max(calls)) for n, calls in maxima.items()})

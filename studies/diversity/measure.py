@@ -9,6 +9,7 @@ from torch import Tensor
 from datamodules import Batch
 from datamodules.corpus.packing import unpadded_length
 from decoder import Decoder, watch_logits
+from decoder.analysis.editing import editing
 
 # Below this share of the trace, what is left after centering is rounding.
 IDENTICAL = 1e-9
@@ -68,15 +69,22 @@ def activation_grams(decoder: Decoder, batches: Iterable[Batch]) -> dict[int, Te
     Each query's logits are centered over the keys that it sees, since the softmax ignores their mean.
     """
     grams: dict[int, Tensor] = {}
+    calls: list[Tensor] = []
 
-    def add(layer: int, logits: Tensor) -> None:
+    def keep(layer: int, logits: Tensor) -> None:
         visible = logits > -torch.inf
         seen = logits.double().where(visible, 0)
-        centered = (seen - seen.sum(-1, keepdim=True) / visible.sum(-1, keepdim=True)).where(visible, 0)
-        grams[layer] = grams.get(layer, 0) + torch.einsum("bhts,bgts->hg", centered, centered)
+        calls.append((seen - seen.sum(-1, keepdim=True) / visible.sum(-1, keepdim=True)).where(visible, 0))
 
-    device = decoder.head_weight.device
-    with watch_logits(decoder, add, decoder.softmax_layers):
+    def add(layer: int, outputs: Tensor) -> None:
+        """The heads of all of a layer's calls of its kernel are compared."""
+        if calls:  # Or the layer is about to be refused.
+            centered = torch.cat(calls, dim=1)
+            grams[layer] = grams.get(layer, 0) + torch.einsum("bhts,bgts->hg", centered, centered)
+            calls.clear()
+
+    device, layers = decoder.head_weight.device, decoder.softmax_layers
+    with watch_logits(decoder, keep, layers), editing(decoder, layers, "residual", add, None):
         for batch in batches:
             # A row at a time, without its padding: a layer's logits take heads x length x length values.
             for row, length in enumerate(map(unpadded_length, batch["targets"])):

@@ -6,12 +6,16 @@ from torch import nn
 from torch.testing import assert_close
 
 from attention import ConfigError
+from attention.variants.alibi import Alibi
 from attention.variants.gqa import MultiHeadAttention
+from attention.variants.sigmoid import SigmoidAttention
 from decoder import Edges, ablate_heads, describe, knock_out, record, scale_edges, watch_logits
 from decoder.check import Conditions, check_attention
 from decoder.check.gate import TRAINING, find_fault
 from decoder.generation.prefix_trees import prefix_trees
 from decoder.generation.scoring import score
+from decoder.generation.stepping import decode_step
+from studies.diversity import activation_grams
 from tests.models import gradients, packed, random_ids, registered, tiny_architecture, tiny_decoder
 
 IDS = random_ids(2, 9)
@@ -139,3 +143,53 @@ class Helper(MultiHeadAttention):
 def test_a_member_that_only_shares_the_name_is_refused(variant):
     with pytest.raises(ConfigError, match=rf"{variant.__name__}\.\w+ is not the interface's"):
         decoder_of(variant)
+
+
+def test_a_helper_that_a_closure_calls_is_refused():
+    class Closure(MultiHeadAttention):
+        def weigh(self, score, distance):
+            return score - distance
+
+        def score_mod(self, memory, tokens):
+            return lambda score, batch, head, query, key: self.weigh(score, query - key)
+
+    with pytest.raises(ConfigError, match="not the interface's"):
+        decoder_of(Closure)
+
+
+def test_a_loss_that_would_count_once_for_each_block_is_refused():
+    class Penalized(Tempered):
+        def weigh(self, logits, visible):
+            return self.penalized(super().weigh(logits, visible))
+
+        def penalized(self, weights):
+            self.add_loss("size", weights.mean())
+            return weights
+
+    with pytest.raises(ConfigError, match="cannot add a loss"):
+        decoder_of(Penalized)
+
+
+def test_two_parents_take_any_order_only_if_one_vouches_for_both():
+    class Both(SigmoidAttention, Alibi): ...
+
+    assert (SigmoidAttention.keys_in_any_order, Both.keys_in_any_order) == (True, False)
+
+
+def test_the_heads_of_several_calls_are_all_compared_and_none_is_chosen():
+    decoder = decoder_of(NearAndFar)
+    batch = {"inputs": IDS, "targets": IDS, "positions": packed([9], [9])}
+    assert activation_grams(decoder, [batch])[0].shape == (8, 8)
+    with pytest.raises(ConfigError, match="chosen by head"), knock_out(decoder, Edges(IDS > 0, heads=[0])):
+        decoder(IDS)
+
+
+@torch.no_grad()
+def test_a_static_step_may_attend_to_the_newest_keys_alone():
+    class Newest(Near):
+        def decode(self, query, memory, tokens, kernel):
+            return kernel(query, memory["k"][:, -3:], memory["v"][:, -3:])
+
+    decoder = decoder_of(Newest)
+    decoder(IDS[:, :-1], cache=(cache := decoder.new_cache(20)))
+    assert_close(decode_step(decoder, IDS[:, -1], cache, span=16), decoder.hidden(IDS)[:, -1])

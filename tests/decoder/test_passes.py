@@ -113,3 +113,18 @@ def test_dropping_rows_leaves_each_heads_cache_as_one_matrix():
     decoder(random_ids(3, 5), cache=(cache := decoder.new_cache(9)))
     cache.select(torch.tensor([2, 0]))
     assert cache.stores[0].entries.tensors["k"].transpose(1, 2).is_contiguous()
+
+
+@torch.no_grad()
+def test_a_lookback_finds_nothing_before_the_first_token_whatever_its_position():
+    decoder, ids, positions = tiny_decoder("gated_deltanet").double(), random_ids(1, 6), packed([6]) + 100
+    cache = decoder.new_cache(6)
+    steps = [decoder(ids[:, n, None], positions[:, n, None], cache) for n in range(6)]
+    assert_close(torch.cat(steps, dim=1), decoder(ids, positions))
+
+
+def test_gradients_flow_back_through_a_windows_ring():
+    decoder, ids = tiny_decoder(window=4).double(), random_ids(1, 8)
+    cache = decoder.new_cache(8)
+    logits = torch.cat([decoder(part, cache=cache) for part in ids.split([6, 1, 1], dim=1)], dim=1)
+    assert_close(gradients(decoder, logits.sin().sum()), gradients(decoder, decoder(ids).sin().sum()))
