@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart lint test test-all test-fast bench gpu-check gpu-kit
+.PHONY: install quickstart lint test test-all test-fast bench gpu-check gpu-dry-run gpu-kit
 
 install: .venv/installed
 
@@ -38,6 +38,13 @@ bench: install .peers/installed
 
 test-fast: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+gpu-dry-run: install .dry-run/installed
+	PYTHONPATH=.dry-run $(BIN)/python -m benchmarks.dry_run $(STAGES) $(CHECK)
+
+.dry-run/installed: benchmarks/dry_run/requirements.txt constraints.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .dry-run --constraint constraints.txt --requirement $<
+	touch $@
 
 # These two need no `make install`, and take its Python only if it is there.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))

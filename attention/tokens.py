@@ -86,12 +86,22 @@ class Tokens:
     def _tables(self, size: int, dtype: torch.dtype, axes: int) -> tuple[Tensor, Tensor]:
         # Angles are never stored on a module: a cast to bf16 would merge positions 256 and 257.
         exact = torch.promote_types(dtype, torch.float32)
-        angles = self.positions[..., None] * self.rotary.frequencies(size, exact, self.positions.device)
-        cos, sin = angles.cos(), angles.sin()
-        if (gain := self.rotary.gain) != 1:
-            cos, sin = gain * cos, gain * sin
-        cos, sin, shape = cos.to(dtype), sin.to(dtype), (*self.positions.shape, *[1] * (axes - 3), size)
+        frequencies = self.rotary.frequencies(size, exact, self.positions.device)
+        apart = torch.compiler.is_compiling() and self.positions.is_cuda and self.positions.shape[1] > 1
+        cos, sin = (_waves_apart if apart else _waves)(self.positions, frequencies, self.rotary.gain, dtype)
+        shape = (*self.positions.shape, *[1] * (axes - 3), size)
         return torch.cat([cos, cos], dim=-1).view(shape), torch.cat([-sin, sin], dim=-1).view(shape)
+
+
+def _waves(positions: Tensor, frequencies: Tensor, gain: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    angles = positions[..., None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    return (cos.to(dtype), sin.to(dtype)) if gain == 1 else ((gain * cos).to(dtype), (gain * sin).to(dtype))
+
+
+# As an operator of its own. The compiler would compute the powers and cosines again for every head.
+_waves_apart = torch.library.custom_op("attnlab::rope_waves", _waves, mutates_args=())
+_waves_apart.register_fake(_waves)
 
 
 def rotated_channels(size: int, fraction: float) -> int:

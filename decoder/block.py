@@ -68,7 +68,7 @@ class Block(nn.Module):
             attended = attended + self.output_bias
         y = x + self.attention_post_norm(attended)
         fed = edit("ffn", self.ffn(self.ffn_norm(x if self.parallel else y)))
-        return edit("residual", y + self.ffn_post_norm(fed)), used, terms
+        return edit("residual", (y + self.ffn_post_norm(fed)).to(x.dtype)), used, terms
 
 
 def _unchanged(site: Site, t: Tensor) -> Tensor:

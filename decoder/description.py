@@ -66,9 +66,9 @@ def _counted(context: int, architecture: Architecture) -> tuple[int, ...]:
     """A plugin is counted anew each time, since its name may have come to mean other code."""
     count = partial(_count, architecture, context)
     if is_plugin(architecture):
-        return _on_meta(count)
+        return on_meta(count)
     if (key := (repr(architecture), context)) not in _COUNTS:
-        _COUNTS[key] = _on_meta(count)
+        _COUNTS[key] = on_meta(count)
     return _COUNTS[key]
 
 
@@ -90,7 +90,7 @@ def _over_depth(count: Callable[[Architecture], Sequence[int]], architecture: Ar
 
 def skeleton(architecture: Architecture) -> Decoder:
     """A decoder to read names and shapes from. Where it can be, it is on the meta device."""
-    return _on_meta(partial(_build, architecture))
+    return on_meta(partial(_build, architecture))
 
 
 class _WithoutDraws(TorchFunctionMode):
@@ -108,7 +108,8 @@ def _build(architecture: Architecture, device: torch.device) -> Decoder:
         return Decoder(architecture)
 
 
-def _on_meta(work: Callable[[torch.device], Result]) -> Result:
+def on_meta(work: Callable[[torch.device], Result]) -> Result:
+    """Do the work without allocating any weights, if it can be."""
     try:
         return work(torch.device("meta"))
     except (RuntimeError, TypeError) as error:

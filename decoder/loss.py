@@ -7,11 +7,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from attention import ConfigError
 from attention.precision import compute_dtype
 
-ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+ChunkLoss = Callable[..., tuple[Tensor, Tensor]]
 """Maps logits `[N, vocabulary]` and targets `[N]` to the losses and their gradient, softmax - one-hot."""
 Errors = Iterator[tuple[slice, Tensor, Tensor]]
 """Each chunk's rows, their losses, and the gradient of those with respect to the logits."""
@@ -45,10 +46,10 @@ class SoftTargets:
     weight: Tensor
     softcap: float | None = None
 
-    def log_probabilities(self, rows: slice, vocabulary: int) -> Tensor:
-        """Over the rows of the head that both models have. Any others are padding, with no token."""
+    def logits(self, rows: slice, vocabulary: int) -> Tensor:
+        """Uncapped, over the rows of the head that both models have. Any others are padding."""
         hidden, weight = _autocast(self.hidden[rows], self.weight[:vocabulary])
-        return capped((hidden @ weight.T).to(_at_least_fp32(weight)), self.softcap).log_softmax(dim=1)
+        return hidden @ weight.T
 
 
 def summed_cross_entropy(
@@ -70,10 +71,7 @@ def summed_cross_entropy(
     """
     if teacher is None and not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         return token_cross_entropy(hidden, weight, targets, softcap).sum()
-    plain = softcap is None and teacher is None
-    errors = (
-        partial(_errors, fused=fused) if plain else partial(_soft_errors, softcap=softcap, teacher=teacher)
-    )
+    errors = partial(_errors, fused=fused, softcap=softcap, teacher=teacher)
     return cast(Tensor, _ChunkedCrossEntropy.apply(hidden, weight, targets, errors))  # type: ignore[no-untyped-call]
 
 
@@ -105,24 +103,45 @@ def compile_chunk_loss(**options: Any) -> ChunkLoss:
     """Fuse a chunk's softmax, loss and gradient with `torch.compile`, which gets these options."""
     compiled = torch.compile(_chunk_loss, **options)
 
-    def for_any_rows(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def for_any_rows(*arguments: Any) -> tuple[Tensor, Tensor]:
         # One graph then serves the last, shorter chunk too.
-        for t in (logits, targets):
+        for t in filter(torch.is_tensor, arguments):
             torch._dynamo.maybe_mark_dynamic(t, 0)
-        return compiled(logits, targets)
+        return compiled(*arguments)
 
     return for_any_rows
 
 
-def _chunk_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Written for the compiler, which fuses it. `log_softmax` would cost a CPU a second `exp`."""
-    scores = logits.to(_at_least_fp32(logits))
-    scores = scores - scores.amax(dim=1, keepdim=True)
+def _chunk_loss(
+    logits: Tensor,
+    targets: Tensor,
+    softcap: float | None = None,
+    teacher: Tensor | None = None,
+    teacher_softcap: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The losses, and their gradient: softmax - the wanted probabilities, times the slope of the cap.
+
+    It is written for the compiler, which fuses it. `log_softmax` would cost a CPU a second `exp`.
+    """
+    bounded = capped(logits.to(_at_least_fp32(logits)), softcap)
+    scores = bounded - bounded.amax(dim=1, keepdim=True)
     exponentials = scores.exp()
     total = exponentials.sum(dim=1, keepdim=True)
-    losses = (total.log() - scores.gather(1, targets[:, None].clamp(min=0)))[:, 0]
-    one_hot = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) == targets[:, None].int()
-    error = exponentials / total - one_hot.to(exponentials.dtype)
+    if teacher is None:
+        losses = (total.log() - scores.gather(1, targets[:, None].clamp(min=0)))[:, 0]
+        tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+        wanted = (tokens == targets[:, None].int()).to(scores.dtype)
+    else:
+        theirs, shared = (
+            capped(teacher.to(scores.dtype), teacher_softcap).log_softmax(dim=1),
+            teacher.shape[1],
+        )
+        wanted = theirs.exp()
+        losses = (wanted * (theirs - scores[:, :shared] + total.log())).sum(dim=1)
+        wanted = functional.pad(wanted, (0, logits.shape[1] - shared))
+    error = exponentials / total - wanted
+    if softcap is not None:
+        error = error * (1 - (bounded / softcap).square())
     return torch.where(targets >= 0, losses, 0.0), error.to(logits.dtype)
 
 
@@ -164,40 +183,26 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         )
 
 
-def _errors(hidden: Tensor, weight: Tensor, targets: Tensor, fused: ChunkLoss | None) -> Errors:
-    """The gradient is softmax - one-hot."""
-    # In fp32, a CPU's own softmax in place is faster than the compiler's.
-    if fused is not None and not (hidden.is_cpu and hidden.dtype == torch.float32):
-        for rows in _chunks(hidden, weight):
-            # Detached, or the compiler would also guard on the size of the tensor that is sliced.
-            yield rows, *fused(hidden[rows] @ weight.T, targets[rows].detach())
-        return
-    for rows, losses, error in _probabilities(hidden, weight, targets):
-        wanted = targets[rows, None]
-        error.scatter_add_(1, wanted.clamp(min=0), -(wanted >= 0).to(error))
-        yield rows, losses, error.to(hidden.dtype)
-
-
-def _soft_errors(
-    hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None, teacher: SoftTargets | None
+def _errors(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    fused: ChunkLoss | None,
+    softcap: float | None,
+    teacher: SoftTargets | None,
 ) -> Errors:
-    """The gradient is softmax - the wanted probabilities, times the slope of the cap."""
+    # In fp32, a CPU's own softmax in place is faster than the compiler's.
+    fused = None if hidden.is_cpu and hidden.dtype == torch.float32 else fused
+    if fused is None and softcap is None and teacher is None:
+        for rows, losses, error in _probabilities(hidden, weight, targets):
+            wanted = targets[rows, None]
+            error.scatter_add_(1, wanted.clamp(min=0), -(wanted >= 0).to(error))
+            yield rows, losses, error.to(hidden.dtype)
+        return
     for rows in _chunks(hidden, weight):
-        logits = capped((hidden[rows] @ weight.T).to(_at_least_fp32(weight)), softcap)
-        log_probabilities = logits.log_softmax(dim=1)
-        error = log_probabilities.exp()
-        if teacher is None:
-            wanted = targets[rows, None].clamp(min=0)
-            losses = -log_probabilities.gather(1, wanted)[:, 0]
-            error.scatter_add_(1, wanted, -torch.ones_like(wanted).to(error))
-        else:
-            theirs = teacher.log_probabilities(rows, len(weight))
-            shared, wanted = slice(theirs.shape[1]), theirs.exp()
-            losses = theirs.sub_(log_probabilities[:, shared]).mul_(wanted).sum(dim=1)
-            error[:, shared] -= wanted
-        if softcap is not None:
-            error *= 1 - (logits / softcap).square()
-        yield rows, torch.where(targets[rows] >= 0, losses, 0.0), error.to(hidden.dtype)
+        soft = () if teacher is None else (teacher.logits(rows, len(weight)), teacher.softcap)
+        # Detached, or the compiler would also guard on the size of the tensor that is sliced.
+        yield rows, *(fused or _chunk_loss)(hidden[rows] @ weight.T, targets[rows].detach(), softcap, *soft)
 
 
 def _probabilities(

@@ -47,6 +47,7 @@ class Decoder(nn.Module):
         backend: Computes attention. One that runs anywhere stands in for the tasks that it does not do.
         activation_checkpointing: Compute each block again in the backward pass, to save memory.
         fixed_shapes: Every training batch has the same shape, so cuDNN's planning for it pays off.
+        narrow_residual: Under autocast, keep the residual stream in its type and not in fp32.
         compiled_step: The decoding step, once `compile_decoding` has been called.
         analyses: Those that are active, which edit every pass.
     """
@@ -59,7 +60,7 @@ class Decoder(nn.Module):
         self.architecture, self.seed = architecture, seed
         self.backend: Backend = BACKENDS["sdpa"]
         self.activation_checkpointing = False
-        self.fixed_shapes = False
+        self.fixed_shapes = self.narrow_residual = False
         self.compiled_step: Callable[..., Tensor] | None = None
         self.analyses: tuple[Analysis, ...] = ()
         self._fused_loss: ChunkLoss | None = None
@@ -132,8 +133,14 @@ class Decoder(nn.Module):
 
         The blocks share one graph, and are compiled in place so that checkpoints keep their names.
         """
+        from decoder.fusion import MergeProjections  # It imports the compiler, which takes seconds.
+
+        is_default = options.keys().isdisjoint(("backend", "mode", "options"))
+        merging: dict[str, Any] = (
+            {"options": {"pre_grad_custom_pass": MergeProjections()}} if is_default else {}
+        )
         for block in self.blocks:
-            block.compile(**options)
+            block.compile(**options, **merging)
         self._fused_loss = compile_chunk_loss(**options)
 
     @property
@@ -226,7 +233,9 @@ class Decoder(nn.Module):
         x: Tensor = self.embedding(tokens.ids)
         if (scale := self.architecture.shape.embedding_scale) != 1:
             x = x * scale
-        return x if self.position_embedding is None else x + self.position_embedding(tokens.positions)
+        if self.position_embedding is not None:
+            x = x + self.position_embedding(tokens.positions)
+        return x.to(compute_dtype(x)) if self.narrow_residual else x
 
     def through(self, contexts: list[Context], depth: int | None = None) -> tuple[Tensor, Terms]:
         """The normalised states after these many blocks, and the blocks' terms by their keys in the log."""

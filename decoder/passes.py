@@ -32,11 +32,12 @@ def build_pass(
     base, on_host = kernel.mask, positions if positions is not None and positions.is_cpu else None
     rotaries = architecture.rotaries
     tokens = Tokens(ids, _positions(ids, positions, cached), rotaries[0])
-    bounded, length = positions is not None, ids.shape[1]
+    bounded, length, fixed = positions is not None, ids.shape[1], base.fixed_shapes
     if cached is not None:
         cache, step = cached
         keep(cache.following, {"position": tokens.positions[:, -1:] + 1}, step)
-        bounded, length = step.static or cache.has_boundaries, 0 if step.static else step.span
+        fixed = step.static
+        bounded, length = fixed or cache.has_boundaries, 0 if fixed else step.span
     _require_learned(architecture.shape.learned_positions, length, on_host, tokens)
 
     # Layers share their keys and their mask where they can, so that each is worked out once.
@@ -47,7 +48,7 @@ def build_pass(
         slot = None if cached is None else cache.stores[layer].open(tokens, step, shared)
         keys = own if slot is None else slot.keys
         if (window, keys.kind) not in kernels:
-            mask = Mask(documents, window, on_host, keys.times, base.rules, base.fixed_shapes)
+            mask = Mask(documents, window, on_host, keys.times, base.rules, fixed)
             kernels[window, keys.kind] = Kernel(kernel.backend, mask)
         new, history = tokens.with_rotary(rotary), keys.tokens.with_rotary(rotary)
         context = Context(new, history, kernels[window, keys.kind], slot, recording)

@@ -66,13 +66,14 @@ class DecoderModule(DecoderSteps):
         optimizer: The optimizer.
         schedule: How the learning rates move.
         activation_checkpointing: Compute each block again in the backward pass, to save memory.
-        compile: Compile each block and the loss with torch.compile.
+        compile: Compile each block and the loss with torch.compile. `gpu` does so only on a GPU.
         seed: Determines the first weights. By default, the seed of `seed_everything`.
         tokenizer: For plain DataLoaders: the one that made their ids, or a hub id, folder or tokenizer.json.
         teacher: Learn this MODEL's predictions in place of the text's next tokens. A new model takes its
             tokenizer.
         trainable: `attention` freezes everything outside the attention layers.
         init: The rule for the first weights. By default zero_output.
+        narrow_residual: In a mixed precision, keep the residual stream in 16 bits, which moves fewer bytes.
 
     Attributes:
         context: The length of the sequences that it is run on.
@@ -101,12 +102,13 @@ class DecoderModule(DecoderSteps):
         optimizer: OptimizerSettings | Mapping[str, Any] | str = OptimizerSettings(),
         schedule: Schedule | Mapping[str, Any] | str = Schedule(),
         activation_checkpointing: Rounding[bool] = False,
-        compile: Rounding[bool] = False,
+        compile: Rounding[bool | Literal["gpu"]] = False,
         seed: int | None = None,
         tokenizer: Tokenizer | str | None = None,
         teacher: Input[str | None] = None,
         trainable: Literal["all", "attention"] = "all",
         init: Init | None = None,
+        narrow_residual: Rounding[bool] = False,
     ) -> None:
         super().__init__(as_group(Schedule, schedule))
         require_kernel(kernel)
@@ -121,7 +123,8 @@ class DecoderModule(DecoderSteps):
         self.document_mask = (not stored or stored.document_mask) if document_mask is None else document_mask
         self._mask_given = document_mask is not None
         self.kernel, self.optimizer_settings = kernel, as_group(OptimizerSettings, optimizer)
-        self.activation_checkpointing, self.compile_blocks = activation_checkpointing, compile
+        self.activation_checkpointing, self.narrow_residual = activation_checkpointing, narrow_residual
+        self._compile, self.compile_blocks = compile, compile is True
         self.seed = global_seed() if seed is None else seed
         self.origin = origin_of(self.architecture.attention.name)
         self.pretrained = None
@@ -151,6 +154,7 @@ class DecoderModule(DecoderSteps):
             "seed": self.seed,
             "teacher": teacher and str(teacher),
             "trainable": trainable,
+            "narrow_residual": narrow_residual,
         }
         del arguments["vocab_size"]
         # `TrainingLog` logs them. Lightning would refuse a DataModule that has another `seed` among its own.
@@ -243,6 +247,7 @@ class DecoderModule(DecoderSteps):
 
     def choose_kernel(self, device: torch.device, dtype: torch.dtype) -> None:
         self.kernel_choice = choose_kernels(self.architecture, self.kernel, device, dtype)
+        self.compile_blocks = device.type == "cuda" if self._compile == "gpu" else bool(self._compile)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -333,6 +338,7 @@ class DecoderModule(DecoderSteps):
             if self.trainable == "attention" and ".attention." not in name:
                 parameter.requires_grad_(False)
         self.decoder.activation_checkpointing = self.activation_checkpointing
+        self.decoder.narrow_residual = self.narrow_residual
         if self.compile_blocks:
             self.decoder.compile_parts()
 
@@ -345,7 +351,8 @@ class DecoderModule(DecoderSteps):
     def configure_optimizers(self) -> Any:
         """Muon and AdamW as one optimizer. It follows `schedule`, unless a subclass adds a scheduler."""
         others = [p for name, p in self.named_parameters() if not name.startswith(DECODER)]
-        return MuonAdamW(self.decoder, self.optimizer_settings, others)
+        ranks = trainer.world_size if (trainer := attached_trainer(self)) else 1
+        return MuonAdamW(self.decoder, self.optimizer_settings, others, ranks)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if (rows := as_batch(batch)) and self._data is None and rows["inputs"].shape[1] > self.context:

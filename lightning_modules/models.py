@@ -40,6 +40,7 @@ from lightning_modules.distributed.shards import full_tensor, map_tensors
 from lightning_modules.migrations.models import digested, upgraded_export
 from lightning_modules.records.caveats import Caveats, unchecked, unfinished, without_class
 from lightning_modules.records.history import History
+from lightning_modules.records.record import PRECISION
 
 DECODER = "decoder."
 # In an export, the hashes of the questions and the text that it was trained on.
@@ -113,10 +114,12 @@ class StoredModel:
         return {name: full_tensor(t) for name, t in state.items() if not name.startswith(DECODER)}
 
     def dtype_for(self, asked: DType | torch.dtype | None, device: str | torch.device = "cpu") -> torch.dtype:
-        """If none is asked for, fp32 on a CPU and the stored type elsewhere."""
+        """If none is asked for, fp32 on a CPU. Elsewhere that of its run's precision, or the stored one."""
         if isinstance(asked, torch.dtype):
             return asked
-        name = asked or ("float32" if torch.device(device).type == "cpu" else "stored")
+        trained_in = (self.checkpoint.get(KEY, {}).get("record") or {}).get("settings", {}).get(PRECISION)
+        on_gpu = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}.get(str(trained_in), "stored")
+        name = asked or ("float32" if torch.device(device).type == "cpu" else on_gpu)
         require(name in get_args(DType), f"`dtype` is one of {', '.join(get_args(DType))}, not {name!r}.")
         if name != "stored":
             return cast(torch.dtype, getattr(torch, name))

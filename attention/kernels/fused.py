@@ -12,8 +12,8 @@ from attention.kernels.interface import Backend
 from attention.operations.mask import Mask
 from attention.operations.softmax import Parts, reference
 
-# A GPU pays for each launch, so it rebuilds fewer and larger blocks of keys.
-CPU_BLOCK, GPU_BLOCK = 512, 8192
+# The keys that a step rebuilds at once. A GPU pays for each launch, so it takes as many as its cache holds.
+CPU_BLOCK, GPU_BLOCK_VALUES = 512, 2**23
 
 
 class Fused(Backend, ABC):
@@ -52,7 +52,7 @@ class Fused(Backend, ABC):
         return heads if size == value_size else heads[..., :value_size]
 
     def keys_at_once(self, query: Tensor, keys: int) -> int:
-        return CPU_BLOCK if query.is_cpu else GPU_BLOCK
+        return CPU_BLOCK if query.is_cpu else max(GPU_BLOCK_VALUES // query.numel(), CPU_BLOCK)
 
     def _step(self, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
         """Decode one token. A group's query heads pass as a sequence, so that its KV head is read once."""

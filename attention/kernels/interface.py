@@ -19,9 +19,11 @@ class Backend:
 
     Attributes:
         tasks: What it can do. A backend that runs anywhere stands in for the rest.
+        static_from: Over a cache of so many tokens it wants static decoding steps, even uncompiled ones.
     """
 
     tasks: ClassVar[tuple[Task, ...]] = ("softmax",)
+    static_from: int | None = None
 
     def __call__(self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float) -> Tensor:
         """The task `softmax`: attend from the queries `[B, T, H, Dk]`, giving `[B, T, H, Dv]`."""

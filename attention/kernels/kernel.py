@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from attention.kernels.interface import Backend, Task
 from attention.kernels.sdpa import SDPA
 from attention.operations.edits import Edits
 from attention.operations.mask import Mask
-from attention.operations.recurrence import Updates
-from attention.operations.softmax import LogitChange, Parts, reference
+from attention.operations.recurrence import Form, Updates
+from attention.operations.softmax import Forgetting, LogitChange, Parts, reference
 from attention.precision import compute_dtype
 
 PORTABLE: dict[Task, Backend] = {
@@ -24,19 +25,27 @@ PORTABLE: dict[Task, Backend] = {
 """For each task, the backend that runs on any device."""
 
 
-def serving(backend: Backend, task: Task) -> Backend:
-    """The backend that does this task in a decoder that was given `backend`."""
-    if isinstance(backend, PerTask):
-        return backend.backends.get(task, PORTABLE[task])
-    # A plain function may serve as a backend for softmax.
-    return backend if task in getattr(backend, "tasks", Backend.tasks) else PORTABLE[task]
+Special = Form | Literal["step", "forgetting"]
+"""A part of a task that may have a backend of its own."""
 
 
 @dataclass(frozen=True, eq=False)
 class PerTask(Backend):
-    """A backend for each kind of layer in a hybrid."""
+    """A backend for each kind of work that a network has."""
 
-    backends: Mapping[Task, Backend]
+    backends: Mapping[Task | Special, Backend]
+
+    @property
+    def static_from(self) -> int | None:  # type: ignore[override]
+        return self.backends["step"].static_from if "step" in self.backends else None
+
+
+def serving(backend: Backend, task: Task, special: Special | None = None) -> Backend:
+    """The backend that does this task in a decoder that was given `backend`."""
+    if isinstance(backend, PerTask):
+        return backend.backends.get(special or task) or backend.backends.get(task, PORTABLE[task])
+    # A plain function may serve as a backend for softmax.
+    return backend if task in getattr(backend, "tasks", Backend.tasks) else PORTABLE[task]
 
 
 # Hashed by identity: torch 2.11 hashes a callable that it traces before its fields are set.
@@ -71,13 +80,18 @@ class Kernel:
             if self.edits.need_weights:
                 return reference(query, keys, values, mask, self.scale, change or LogitChange(), self.edits)
         if change is None:
-            return serving(self.backend, "softmax")(query, keys, values, mask, self.scale)
-        backend = serving(self.backend, "score_mod" if change.weigh is None else "weigh")
+            backend = serving(self.backend, "softmax", "step" if query.shape[1] == 1 else None)
+            return backend(query, keys, values, mask, self.scale)
+        forgets = isinstance(change.score_mod, Forgetting)
+        backend = serving(self.backend, "score_mod", "forgetting" if forgets else None)
+        if change.weigh is not None:
+            backend = serving(self.backend, "weigh")
         return backend.modified(query, keys, values, mask, self.scale, change)
 
     def recur(self, query: Tensor, updates: Updates, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Fold the updates into the state, and read it with each query. Also returns the last state."""
-        return serving(self.backend, "recurrence").recurrent(query, updates, self.mask, self.scale, state)
+        backend = serving(self.backend, "recurrence", updates.form)
+        return backend.recurrent(query, updates, self.mask, self.scale, state)
 
 
 def as_parts(t: Tensor | Parts, dtype: torch.dtype) -> Parts:

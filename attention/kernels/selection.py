@@ -11,6 +11,7 @@ from attention.kernels.kernel import PORTABLE
 from attention.kernels.registry import BACKENDS, require_kernel
 from attention.kernels.self_test import self_test
 from attention.kernels.xformers_library import missing_operator
+from attention.operations.recurrence import Form
 
 # For each task, what `auto` tries first and what it falls back to.
 AUTO: dict[Task, tuple[str, str]] = {
@@ -36,6 +37,7 @@ def choose_kernel(
     head_dim: int = 64,
     task: Task = "softmax",
     trial: Callable[[Backend], str | None] = lambda backend: None,
+    form: Form | None = None,
 ) -> KernelChoice:
     """Resolve `auto`, or confirm that the named backend works here, for heads of this size.
 
@@ -43,6 +45,7 @@ def choose_kernel(
 
     Args:
         trial: A further test of a backend. It returns why that fails, or None.
+        form: The kind of recurrence to test it on.
     """
     require_kernel(name)
     fast, portable = AUTO[task]
@@ -57,8 +60,8 @@ def choose_kernel(
         reason = reason or missing_operator(device, head_dim)
     if (chosen, dtype.itemsize > 2) == ("fla", True):
         reason = reason or "fla-core needs a 16-bit precision"
-    for form in [backend] if backend.when_compiled() is backend else [backend, backend.when_compiled()]:
-        reason = reason or self_test(form, device, dtype, head_dim, task)
+    for one in [backend] if backend.when_compiled() is backend else [backend, backend.when_compiled()]:
+        reason = reason or self_test(one, device, dtype, head_dim, task, form)
     reason = reason or trial(backend)
     if reason is None:
         reference = type(PORTABLE[task]).__name__ if task == "softmax" else "the reference"

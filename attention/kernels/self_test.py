@@ -1,6 +1,6 @@
 """Compares a backend's outputs and gradients with those of one that is known to be right."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
 
@@ -10,36 +10,98 @@ from torch.nn import functional
 
 from attention.kernels.eager import Eager
 from attention.kernels.interface import Backend, Task
-from attention.kernels.kernel import PORTABLE, Kernel
+from attention.kernels.kernel import PORTABLE, Kernel, PerTask
 from attention.operations.mask import Mask
-from attention.operations.recurrence import Updates
-from attention.operations.softmax import LogitChange, ScoreMod
+from attention.operations.recurrence import Form, Updates
+from attention.operations.softmax import Forgetting, LogitChange, ScoreMod
 
 # A document spans several of a kernel's tiles, which hold up to 128 tokens, and ends inside one.
 DOCUMENT = 263
 # FlexAttention takes whole tiles only.
 LENGTHS: dict[Task, int] = {"softmax": 301, "score_mod": 384, "weigh": 301, "recurrence": 301}
+# As a share of the largest value.
+TOLERANCE, TOLERANCE_IN_16_BITS = 5e-3, 5e-2
 
 Work = Callable[[Backend], Sequence[Tensor]]
 
 
 def self_test(
-    backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int, task: Task = "softmax"
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    task: Task = "softmax",
+    form: Form | None = None,
 ) -> str | None:
-    """Try the task under each kind of mask. Returns None if the backend agrees with the reference."""
+    """Try the task under each kind of mask. Returns None if the backend agrees with the reference.
+
+    Args:
+        form: Of a recurrence, since each takes minutes to build on a GPU. By default Gated DeltaNet's.
+    """
+    form = form or Form(2, head_dim, head_dim, decays=1, delta=True)
     with torch.inference_mode(False):
-        generator, length = torch.Generator().manual_seed(0), LENGTHS[task]
-        inputs = torch.randn(4, 2, length, 2, head_dim, generator=generator).to(device, dtype)
-        positions = (torch.arange(length, device=device) % DOCUMENT).expand(2, -1)
-        masks = [Mask(), Mask(positions), Mask(positions, window=5)]
-        reference = PORTABLE[task] if task == "softmax" else Eager()
-        reasons = (disagreement(work, backend, reference, dtype) for work in _cases(task, inputs, masks))
-        return next(filter(None, reasons), None)
+        size = max(form.key_size, form.value_size)
+        inputs, masks = _inputs(device, dtype, LENGTHS[task], form.heads, size)
+        recurrences = (partial(_recur, inputs, mask, form) for mask in masks[:2])
+        cases = recurrences if task == "recurrence" else _cases(task, inputs, masks)
+        return _first_disagreement(cases, backend, PORTABLE[task] if task == "softmax" else Eager(), dtype)
+
+
+def forgetting_test(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    def work(mask: Mask, backend: Backend) -> list[Tensor]:
+        own, gates = inputs[:3].clone().requires_grad_(), (inputs[3, ..., 0].float() + 3).requires_grad_()
+        change = LogitChange(Forgetting(functional.logsigmoid(gates)))
+        heads = Kernel(backend, mask, head_dim**-0.5, change)(own[0], own[1], own[2])
+        return [heads, *torch.autograd.grad(heads, [own, gates], inputs[3])]
+
+    with torch.inference_mode(False):
+        inputs, masks = _inputs(device, dtype, LENGTHS["softmax"], 2, head_dim)
+        return _first_disagreement(
+            (partial(work, mask) for mask in masks), PerTask({"forgetting": backend}), Eager(), dtype
+        )
+
+
+def step_test(
+    backend: Backend, device: torch.device, dtype: torch.dtype, heads: int, groups: int, size: int
+) -> str | None:
+    """Static decoding steps, from a cache that is partly empty, padded, or a window's ring."""
+
+    @torch.no_grad()
+    def work(mask: Mask, backend: Backend) -> list[Tensor]:
+        query = 2 * inputs[0, :, :heads, :1].transpose(1, 2)
+        return [Kernel(backend, mask, size**-0.5)(query, inputs[1], inputs[2])]
+
+    length = backend.static_from or LENGTHS["softmax"]
+    inputs, places = (
+        _inputs(device, dtype, length, groups, size)[0],
+        torch.arange(length, device=device)[None],
+    )
+    partly, last, positions = places[:, DOCUMENT, None], places[:, -1:], places[0, [DOCUMENT, 2], None]
+    masks = [
+        Mask(times=(partly, places), fixed_shapes=True),
+        Mask(positions, times=(partly, places), fixed_shapes=True),
+        Mask(window=9, times=(last, places.roll(4)), fixed_shapes=True),
+        Mask(positions * 0, times=(last, places), fixed_shapes=True),
+    ]
+    return _first_disagreement((partial(work, mask) for mask in masks), backend, Eager(), dtype)
+
+
+def _inputs(device: torch.device, dtype: torch.dtype, *shape: int) -> tuple[Tensor, list[Mask]]:
+    """Four tensors `[2, T, H, D]`, and a causal mask, one with documents, and one with a window too."""
+    inputs = torch.randn(4, 2, *shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    positions = (torch.arange(shape[0], device=device) % DOCUMENT).expand(2, -1)
+    return inputs, [Mask(), Mask(positions), Mask(positions, window=5)]
+
+
+def _first_disagreement(
+    cases: Iterable[Work], backend: Backend, reference: Backend, dtype: torch.dtype
+) -> str | None:
+    return next(filter(None, (disagreement(work, backend, reference, dtype) for work in cases)), None)
 
 
 def disagreement(work: Work, backend: Backend, reference: Backend, dtype: torch.dtype) -> str | None:
     """How the backend fails at this work. None if each of its results is close to the reference's."""
-    tolerance = 5e-2 if dtype.itemsize == 2 else 5e-3
+    tolerance = TOLERANCE_IN_16_BITS if dtype.itemsize == 2 else TOLERANCE
     with torch.inference_mode(False), torch.enable_grad():
         try:
             errors = [
@@ -54,10 +116,6 @@ def disagreement(work: Work, backend: Backend, reference: Backend, dtype: torch.
 
 
 def _cases(task: Task, inputs: Tensor, masks: list[Mask]) -> Iterator[Work]:
-    if task == "recurrence":
-        for mask, decays, delta in product(masks[:2], (0, 1, inputs.shape[-1]), (False, True)):
-            yield partial(_recur, inputs, mask, decays, delta)
-        return
     index = torch.arange(inputs.shape[2], device=inputs.device)
     edges = ((index < index[:, None]) & (index % 3 == 0))[None, None]
     for mask in (*masks, Mask(rules=(lambda query, keys, rows, columns: edges[..., rows, columns],))):
@@ -94,14 +152,15 @@ def _attend_to_cache(inputs: Tensor, mask: Mask, queries: int, task: Task, backe
     return [Kernel(backend, mask, inputs.shape[-1] ** -0.5, change)(inputs[0, :, -queries:], *inputs[1:3])]
 
 
-def _recur(inputs: Tensor, mask: Mask, decays: int, delta: bool, backend: Backend) -> list[Tensor]:
+def _recur(inputs: Tensor, mask: Mask, form: Form, backend: Backend) -> list[Tensor]:
     leaves = inputs.clone().requires_grad_()
-    query, keys, values, gates = leaves.unbind()
+    (query, keys, gates), values = leaves[[0, 1, 3], ..., : form.key_size], leaves[2, ..., : form.value_size]
     updates = Updates(
         functional.normalize(keys, dim=-1),
         values,
-        functional.logsigmoid(gates[..., :decays].float() + 2) if decays else None,
-        gates[..., -1:].sigmoid() if delta else None,
+        functional.logsigmoid(gates[..., : form.decays].float() + 2) if form.decays else None,
+        gates[..., -1:].sigmoid() if form.delta else None,
     )
-    heads, state = Kernel(backend, mask, inputs.shape[-1] ** -0.5).recur(query, updates)
-    return [heads, state, *torch.autograd.grad(heads.to(inputs), leaves, inputs[3])[0].unbind()]
+    heads, state = Kernel(backend, mask, form.key_size**-0.5).recur(query, updates)
+    (gradients,) = torch.autograd.grad(heads.to(inputs), leaves, inputs[3, ..., : form.value_size])
+    return [heads, state, *gradients.unbind()]

@@ -28,7 +28,7 @@ class Mask:
         host_positions: A CPU copy of `positions`, to find the documents without a device sync.
         times: How many tokens of its sequence came before each query, `[B or 1, T]`, and each key,
             `[B or 1, S]`. An empty place of a cache lies in the future. None if that is a key's index.
-        fixed_shapes: Later passes will have the same shapes, so cuDNN's planning for them pays off.
+        fixed_shapes: Later passes will have the same shapes, so it pays to plan or build a kernel for them.
     """
 
     positions: Tensor | None = None

@@ -1,12 +1,27 @@
 """The linear recurrence of `attention.Recurrent`, token by token."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attention.operations.mask import Mask
 from attention.precision import at_least_fp32, without_autocast
+
+
+class Form(NamedTuple):
+    """A kind of recurrence at its sizes. A GPU's kernels are built, and so tested, for each.
+
+    Attributes:
+        decays: In each head: 0, 1 or one for each channel of the keys.
+    """
+
+    heads: int
+    key_size: int
+    value_size: int
+    decays: int
+    delta: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +39,14 @@ class Updates:
     values: Tensor
     log_decay: Tensor | None = None
     beta: Tensor | None = None
+
+    @property
+    def form(self) -> Form:
+        (heads, key_size), decays = (
+            self.keys.shape[2:],
+            0 if self.log_decay is None else self.log_decay.shape[-1],
+        )
+        return Form(heads, key_size, self.values.shape[-1], decays, self.beta is not None)
 
 
 def reference(

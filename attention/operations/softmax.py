@@ -17,6 +17,22 @@ ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """`f(score, batch, head, query, key)`, as in FlexAttention. `query` and `key` index the S keys."""
 
 
+class Forgetting:
+    """The `score_mod` that adds the `log_forget`, `[B, S, H]`, of each token after the key up to the query.
+
+    A backend may know it by its class, and have a kernel for it.
+    """
+
+    def __init__(self, log_forget: Tensor) -> None:
+        self.log_forget, self._sums = log_forget, at_least_fp32(log_forget).cumsum(dim=1)
+        self._key_sums = (
+            self._sums.clone()
+        )  # FlexAttention has no gradient for a tensor that is indexed twice.
+
+    def __call__(self, score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score + (self._sums[batch, query, head] - self._key_sums[batch, key, head])
+
+
 @dataclass(frozen=True, eq=False)
 class LogitChange:
     """How an attention gets from its scaled logits to its weights, beyond a plain softmax.

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from attention.cache import Memory
 from attention.kernels import ScoreMod
+from attention.operations.softmax import Forgetting
 from attention.plugins.registry import register
-from attention.precision import at_least_fp32
 from attention.spec import LayerSpec
 from attention.tokens import Tokens
 from attention.variants.gqa import GroupedQueryAttention
@@ -35,11 +35,7 @@ class ForgettingAttention(GroupedQueryAttention):
         return super().memory(x, tokens) | {"log_forget": functional.logsigmoid(self.to_forget(x))}
 
     def score_mod(self, memory: Memory, tokens: Tokens) -> ScoreMod:
-        c = at_least_fp32(memory["log_forget"]).cumsum(dim=1)
-        c_key = c.clone()  # FlexAttention has no gradient for a tensor that is indexed twice.
-        return lambda score, batch, head, query, key: (
-            score + (c[batch, query, head] - c_key[batch, key, head])
-        )
+        return Forgetting(memory["log_forget"])
 
     def bilinear_forms(self) -> tuple[Tensor, Tensor] | None:
         """The gate only adds a bias, so the parent's forms still hold."""

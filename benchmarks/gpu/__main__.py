@@ -19,6 +19,7 @@ def parse() -> argparse.Namespace:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="A CPU runs every stage at a tiny size.")
     add("--attentions", nargs="+", metavar="NAME", help="To time. By default all, and on a CPU one.")
     add("--minutes", type=float, default=8.75, help="The time limit, which the stages share.")
+    add("--resume", action="store_true", help="Go on with what the report in the folder has not reached.")
     add("--run_dir", type=Path, default=Path("runs/gpu"), help="Folder of the report.")
     options = parser.parse_args()
     if unknown := [name for name in options.stages if name not in SHARES]:
@@ -47,7 +48,9 @@ def main() -> int:
             return 2
         try:
             stages = [name for name in SHARES if name in (options.stages or SHARES)]
-            return run_check(stages, options.device, options.attentions, options.run_dir, scratch, end)
+            return run_check(
+                stages, options.device, options.attentions, options.run_dir, scratch, end, options.resume
+            )
         except ConfigError as error:
             print(f"error: {error}", file=sys.stderr)
             return 2

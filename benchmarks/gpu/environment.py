@@ -5,12 +5,10 @@ import shutil
 import subprocess
 from functools import partial
 from importlib import metadata
-from importlib.util import find_spec
 
 import torch
 
-from attention.kernels import Task, choose_kernel
-from attention.kernels.selection import AUTO
+from attention.kernels import choose_kernel
 from benchmarks.gpu.kit import ROOT
 from benchmarks.gpu.stage import Host, Row, Stage, expect
 
@@ -39,8 +37,6 @@ def run(stage: Stage) -> None:
             "device": partial(_device, host),
             "kernel in bf16": partial(_kernel, host, torch.bfloat16),
             "kernel in fp32": partial(_kernel, host, torch.float32),
-            "kernel for score_mod": partial(_kernel, host, torch.bfloat16, "score_mod"),
-            "kernel for recurrences": partial(_kernel, host, torch.bfloat16, "recurrence"),
         }
     )
 
@@ -71,9 +67,6 @@ def _device(host: Host) -> Row:
     return {"found": f"{count} x {name}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"}
 
 
-def _kernel(host: Host, dtype: torch.dtype, task: Task = "softmax") -> Row:
-    """On a GPU the fast kernel must work, unless it is the optional one and is not installed."""
-    fast = AUTO[task][0]
-    required = host.is_gpu and (fast != "fla" or find_spec("fla"))
-    choice = choose_kernel(fast if required else "auto", host.device, dtype, task=task)
+def _kernel(host: Host, dtype: torch.dtype) -> Row:
+    choice = choose_kernel("xformers" if host.is_gpu else "auto", host.device, dtype)
     return {"found": f"{choice.name}: {choice.reason}"}

@@ -25,7 +25,8 @@ DTYPE = torch.bfloat16
 def kernels_for(attention: str, device: torch.device) -> tuple[str, ...]:
     """The fast kernel for this attention, on a GPU that has its library, and then the portable one."""
     fast, portable = AUTO[tasks_of(Scale.on(torch.device("cpu")).architecture(attention))[0]]
-    return (fast, portable) if device.type == "cuda" and (fast != "fla" or find_spec("fla")) else (portable,)
+    usable = device.type == "cuda" and fast != portable and (fast != "fla" or find_spec("fla"))
+    return (fast, portable) if usable else (portable,)
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Case:
 
     def training_step(self, scale: Scale, device: torch.device) -> TrainingStep:
         decoder = self.decoder(scale, device)
+        decoder.fixed_shapes = True  # As `fit` sets it for a corpus.
         if self.compiled:
             decoder.compile_parts()
         return TrainingStep(decoder, OptimizerSettings(), scale.rows, scale.context, DTYPE, self.documents)

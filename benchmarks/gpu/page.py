@@ -17,6 +17,13 @@ INTRODUCTIONS = {
     "decoding": "Prefill, then greedy steps, with weights in bf16. A compiled step is one CUDA graph. "
     "Waits are those of one step.",
     "profile": "The operators that take the most of the device's time in one compiled optimizer step.",
+    "kernels": "The kernels that auto takes for each of these attentions, at the sizes of scale/124m.",
+    "values": "The real kernels of xformers and fla-core in Triton's interpreter, in bf16, against the "
+    "references.",
+    "builds": "The same kernels built for an H100, in their first configuration. It has 232 kB of shared "
+    "memory.",
+    "lowering": "One training block of scale/124m on 16 x 2,048 tokens, forward and backward, as Inductor "
+    "writes it for an H100. Launches and bytes are those of its own kernels, which are also built.",
 }
 
 
@@ -41,6 +48,11 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "calls": ("calls", "{:,}".format),
     "milliseconds": ("ms", "{:,.1f}".format),
     "share": ("share", "{:.1%}".format),
+    "shared_bytes": ("most shared kB", lambda size: f"{size / 1e3:.0f}"),
+    "graphs": ("graphs", str),
+    "launches": ("launches", str),
+    "products": ("products", str),
+    "pointwise_bytes": ("pointwise MB", _megabytes),
     "error": ("error", lambda text: text[:400]),
 }
 

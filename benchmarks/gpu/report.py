@@ -11,15 +11,32 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from attention import require
 from benchmarks.gpu.page import section
 from benchmarks.gpu.plan import SHARES
 from benchmarks.gpu.stage import Row
 from datamodules.io.atomic import write_text
+from datamodules.progress import say
 from studies.page import Section, Table, write_page
 
 FORMAT = 1
-NO_GPU_RESULT = "This is no GPU result: it ran on a CPU at a tiny size, to show that the check itself works."
 LOG_TAIL = 3000
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`on_a_cpu` opens the finding of a report that no GPU had a part in."""
+
+    title: str
+    stages: Sequence[str]
+    on_a_cpu: str
+
+
+CHECK = Kind(
+    "attnlab GPU check",
+    tuple(SHARES),
+    "This is no GPU result: it ran on a CPU at a tiny size, to show that the check itself works.",
+)
 
 
 @dataclass
@@ -53,14 +70,40 @@ class StageResult:
 
 
 class GpuReport:
-    """Replaces any earlier report in the folder, which may be of other code or another machine."""
+    """Replaces any earlier report in the folder, which may be of other code or another machine.
 
-    def __init__(self, folder: Path, device: str, asked: Sequence[str]) -> None:
+    Args:
+        resume: Keep the earlier report's rows instead.
+    """
+
+    def __init__(
+        self, folder: Path, device: str, asked: Sequence[str], kind: Kind = CHECK, resume: bool = False
+    ) -> None:
         self.json, self.page, self.log = folder / "report.json", folder / "report.html", folder / "log.txt"
-        self.device, self.started = device, datetime.now(UTC)
+        self.device, self.kind, self.started = device, kind, datetime.now(UTC)
         self.stages = {name: StageResult("not reached") for name in asked}
-        write_text(self.log, "")
+        if resume:
+            require(self.json.exists(), f"There is no {self.json} to continue.")
+            earlier = json.loads(self.json.read_bytes())
+            require(earlier["device"] == device, f"{self.json} is of the device {earlier['device']}.")
+            for name, stage in earlier["stages"].items():
+                self.stages[name] = StageResult(
+                    **stage | {"rows": {row["name"]: row for row in stage["rows"]}}
+                )
+        else:
+            write_text(self.log, "")
         self.write()
+
+    def tell(self, name: str) -> None:
+        result = self.stages[name]
+        say(f"{name}: {result.status} after {result.seconds:.0f} s ({result.tally})")
+        for row in result.failures[:3]:
+            say(f"  {row['name']}: {row['error'].splitlines()[0]}")
+
+    def finish(self) -> int:
+        """The exit status: 0 if every stage that was asked for has passed, else 1."""
+        print(f"{self.finding}\nSee {self.page}, {self.json} and {self.log}.")
+        return 0 if self.passed else 1
 
     @contextmanager
     def running(self, name: str) -> Iterator[StageResult]:
@@ -85,12 +128,12 @@ class GpuReport:
     @property
     def finding(self) -> str:
         by_status: dict[str, list[str]] = {}
-        for name in SHARES:
+        for name in self.kind.stages:
             by_status.setdefault(
                 self.stages[name].status if name in self.stages else "not asked for", []
             ).append(name)
         sentences = [f"{status.capitalize()}: {', '.join(names)}." for status, names in by_status.items()]
-        return " ".join([NO_GPU_RESULT] * (self.device == "cpu") + sentences)
+        return " ".join([self.kind.on_a_cpu] * (self.device == "cpu") + sentences)
 
     def write(self) -> None:
         content = {
@@ -114,4 +157,4 @@ class GpuReport:
         for name, result in self.stages.items():
             if result.rows or result.output:
                 sections.append(section(name, list(result.rows.values()), result.output))
-        write_page(self.page, f"attnlab GPU check, {self.started:%Y-%m-%d %H:%M} UTC", self.finding, sections)
+        write_page(self.page, f"{self.kind.title}, {self.started:%Y-%m-%d %H:%M} UTC", self.finding, sections)

@@ -53,6 +53,7 @@ class Stage:
         scratch: A folder that is deleted afterwards.
         deadline: When the stage is killed, by `time.monotonic`.
         send: Puts a row in the report, in place of an earlier one of the same name.
+        done: The rows that an earlier call has left in the report.
     """
 
     host: Host
@@ -60,6 +61,7 @@ class Stage:
     scratch: Path
     deadline: float
     send: Callable[[Row], None]
+    done: frozenset[str] = frozenset()
 
     def announce(self, names: Iterable[str]) -> None:
         """List rows ahead, so that the report names those which the stage never gets to."""
@@ -68,6 +70,7 @@ class Stage:
 
     def measure(self, rows: Mapping[str, Callable[[], Row]]) -> None:
         """Send each row as soon as it is known. One that raises does not stop the others."""
+        rows = {name: work for name, work in rows.items() if name not in self.done}
         self.announce(rows)
         for name, work in rows.items():
             start = time.monotonic()

@@ -20,6 +20,7 @@ def run(stage: Stage) -> None:
     files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
     options = ["-m", "gpu", f"--gpu-device={stage.host.device}", f"--basetemp={stage.scratch / 'tests'}"]
     options += ["-p", "no:cacheprovider", "--continue-on-collection-errors", "--tb=short", "--durations=10"]
+    options += [f"--deselect={name}" for name in stage.done if "::" in name]
     if stage.host.is_gpu and find_spec("xdist"):
         # Compiling is most of the work, and each worker has one core for it.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"

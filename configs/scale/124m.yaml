@@ -1,5 +1,6 @@
 # The 124M shape of GPT-2 at context 2,048: a GPU's benchmark, or a first real pretraining.
 model:
+  compile: gpu
   shape: {layers: 12, width: 768, heads: 12, ffn_width: 2048}
   optimizer: {lr: 0.003, momentum: 0.95}
   schedule: {warmup_steps: 200, decay_share: 0.2}

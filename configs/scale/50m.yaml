@@ -1,5 +1,6 @@
 # A model of 51M parameters on 0.5B tokens of FineWeb-Edu: small enough to repeat many times on one GPU.
 model:
+  compile: gpu
   shape: {layers: 8, width: 512, heads: 8, ffn_width: 1408}
   optimizer: {lr: 0.003, momentum: 0.95}
   schedule: {warmup_steps: 100, decay_share: 0.2}

@@ -3,6 +3,7 @@
 # The attention's sizes come from summaries of the paper. The feed-forward, the corpus and the training
 # budget are attnlab's choices. Compare with --model.attention=mha or --model.attention.kv_rank=64.
 model:
+  compile: gpu
   attention: {name: eg_mla, kv_rank: 256, rope_dim: 64, gate_dim: 256}
   shape: {layers: 12, width: 768, heads: 12, head_dim: 64}
   optimizer: {lr: 0.003, momentum: 0.95}

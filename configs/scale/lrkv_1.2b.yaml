@@ -3,6 +3,7 @@
 # The paper's baselines at this size are gqa with kv_heads 4 and mla with kv_rank 256. The tokenizer, the
 # tying of the embeddings, AdamW's rate and the training budget are attnlab's choices.
 model:
+  compile: gpu
   attention: {name: lrkv, rank: 51, qk_norm: true}
   shape: {layers: 24, width: 1536, heads: 12, head_dim: 128, ffn: gelu, tie_embeddings: false}
   optimizer: {lr: 0.003, muon_lr: 0.02, momentum: 0.95}

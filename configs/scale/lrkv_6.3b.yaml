@@ -3,6 +3,7 @@
 # The paper's baselines at this size are gqa with kv_heads 2 and mla with kv_rank 1024. The tokenizer, the
 # tying of the embeddings, AdamW's rate and the training budget are attnlab's choices.
 model:
+  compile: gpu
   attention: {name: lrkv, rank: 54, qk_norm: true}
   shape: {layers: 32, width: 4096, heads: 32, head_dim: 128, ffn: gelu, tie_embeddings: false}
   optimizer: {lr: 0.003, muon_lr: 0.02, momentum: 0.95}

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from attention import require
 from decoder.generation.prefill import Prefill, prefill
-from decoder.generation.stepping import decode_step, runs_compiled
+from decoder.generation.stepping import decode_step, runs_static
 from decoder.linear import project
 from decoder.loss import capped, require_finite
 from decoder.network import Decoder
@@ -118,8 +118,8 @@ def generate_ids(
         yield step
         if not generated or count == max_new_tokens:
             return
-        # A compiled step keeps its finished rows, since each batch size would be another graph.
-        if len(generated) < len(active) and not runs_compiled(decoder, cache):
+        # A static step keeps its finished rows, since each batch size would be another graph or kernel.
+        if len(generated) < len(active) and not runs_static(decoder, cache):
             kept = cache.compact([row for row, index in enumerate(active) if index in generated])
             ids, active = ids[kept], [active[row] for row in kept]
         hidden = decode_step(decoder, ids, cache)

@@ -1,12 +1,14 @@
 """One decoding step. With static shapes it compiles to one graph."""
 
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attention import Cache
+from attention import Cache, Memory
 from attention.cache import Step
 from decoder.network import Decoder
 
@@ -28,11 +30,11 @@ def decode_step(decoder: Decoder, ids: Tensor, cache: Cache, span: int | None = 
     Args:
         span: Makes it a static step over so many places, as a compiled one is.
     """
-    compiled = decoder.compiled_step if runs_compiled(decoder, cache) else None
-    if compiled:
-        span = bucket(cache.length + 1)
+    run: Callable[..., Tensor] = _states
     column = ids[:, None]
-    return (compiled or _states)(decoder, column, decoder.extend(cache, column, span=span))
+    if runs_static(decoder, cache):
+        span, run = bucket(cache.length + 1), decoder.compiled_step or _states
+    return run(decoder, column, decoder.extend(cache, column, span=span))
 
 
 def _states(decoder: Decoder, ids: Tensor, cached: tuple[Cache, Step]) -> Tensor:
@@ -44,8 +46,20 @@ class CompiledStep:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options, self._graph = options, torch.compile(_states, **options)
+        self._user: Callable[[], Cache | None] = lambda: None
+        self._holdings: list[Memory] = []
+
+    def _move_in(self, cache: Cache) -> None:
+        """Give a new or reset cache the tensors of the last. A CUDA graph is recorded for their addresses."""
+        if self._user() is None or (self._user() is cache and cache.holdings[0] is not self._holdings[0]):
+            for held, earlier in zip(cache.holdings, self._holdings, strict=False):
+                for name, t in held.items():
+                    if name in earlier and _layout(earlier[name]) == _layout(t):
+                        held[name] = earlier[name].copy_(t)
+            self._user, self._holdings = weakref.ref(cache), cache.holdings
 
     def __call__(self, decoder: Decoder, ids: Tensor, cached: tuple[Cache, Step]) -> Tensor:
+        self._move_in(cached[0])
         # A CUDA graph may write only to tensors that stay where they are.
         for tensor in (t for held in cached[0].holdings for t in held.values()):
             torch._dynamo.mark_static_address(tensor, guard=False)
@@ -57,6 +71,10 @@ class CompiledStep:
         return CompiledStep, (self._options,)
 
 
+def _layout(t: Tensor) -> tuple[object, ...]:
+    return t.shape, t.stride(), t.dtype, t.device, t.is_inference(), t.requires_grad
+
+
 def compile_decoding(decoder: Decoder, **options: Any) -> None:
     """Compile the decoding step, with these options of `torch.compile`. On a GPU it becomes a CUDA graph."""
     if decoder.head_weight.is_cuda and not options:
@@ -64,17 +82,24 @@ def compile_decoding(decoder: Decoder, **options: Any) -> None:
     decoder.compiled_step = CompiledStep(options)
 
 
-def runs_compiled(decoder: Decoder, cache: Cache) -> bool:
-    """A graph neither grows the cache's tensors, nor refuses too long a sequence, nor runs an analysis."""
-    if decoder.compiled_step is None or decoder.analyses:
+def runs_static(decoder: Decoder, cache: Cache) -> bool:
+    """Such a step neither grows a tensor, nor refuses too long a sequence, nor runs an analysis."""
+    if not _prefers_static(decoder, cache.capacity) or decoder.analyses:
         return False
     least = max(1, *(block.attention.lookback for block in decoder.blocks))
     return least <= cache.length < (decoder.architecture.shape.learned_positions or math.inf)
 
 
 def capacity_for(decoder: Decoder, tokens: int) -> int:
-    """A compiled step gets a little more room, so that batches of like lengths have the same shapes."""
-    return math.ceil(tokens / SMALLEST_BUCKET) * SMALLEST_BUCKET if decoder.compiled_step else tokens
+    """Static steps get a little more room, so that batches of like lengths have the same shapes."""
+    return (
+        math.ceil(tokens / SMALLEST_BUCKET) * SMALLEST_BUCKET if _prefers_static(decoder, tokens) else tokens
+    )
+
+
+def _prefers_static(decoder: Decoder, capacity: int) -> bool:
+    for_its_kernel = capacity >= (getattr(decoder.backend, "static_from", None) or math.inf)
+    return decoder.compiled_step is not None or (for_its_kernel and decoder.keys_in_any_order)
 
 
 def bucket(length: int) -> int:

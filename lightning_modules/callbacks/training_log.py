@@ -135,7 +135,16 @@ def write(trainer: Trainer, values: dict[str, float]) -> None:
         logger.log_metrics({"tokens": tokens, **values}, step=trainer.global_step)
 
 
+# In 16 bits, as an H100 SXM. Lightning does not know the name that its driver gives.
+H200_FLOPS = 989.4e12
+
+
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """What the maker states for one device, if Lightning knows it."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     with warnings.catch_warnings(action="ignore"):
-        return get_available_flops(device, dtype)
+        return (
+            H200_FLOPS
+            if name == "NVIDIA H200" and dtype.itemsize == 2
+            else get_available_flops(device, dtype)
+        )

@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from attention import Attention, require
 from attention.training import ParameterSettings
-from lightning_modules.distributed.shards import full_tensor, local, shard_like
+from lightning_modules.distributed.owners import by_owners
+from lightning_modules.distributed.shards import local
 
 # Matrices of one shape are orthogonalised together, up to this many values at once.
 BATCH_VALUES = 2**25
@@ -117,11 +119,16 @@ class MuonAdamW(torch.optim.Optimizer):
 
     Args:
         others: Parameters outside the network, such as a subclass's own. They form the last group, for AdamW.
+        ranks: The processes that take each step together, with the same gradients or shards of them. Each
+            matrix is orthogonalised by one of them.
     """
 
+    ranks = 1  # A copy of an optimizer keeps only torch's own attributes.
+
     def __init__(
-        self, network: nn.Module, settings: OptimizerSettings, others: Iterable[Tensor] = ()
+        self, network: nn.Module, settings: OptimizerSettings, others: Iterable[Tensor] = (), ranks: int = 1
     ) -> None:
+        self.ranks = ranks
         matrices, muon = matrices_of(network), settings.name == "muon"
         trained = [p for p in network.parameters() if p.requires_grad and p.numel()]
         groups: list[dict[str, Any]] = [
@@ -200,19 +207,24 @@ class MuonAdamW(torch.optim.Optimizer):
         )
 
     def _muon(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
-        by_shape = defaultdict(list)
+        by_shape, done = defaultdict(list), 0
         for p in parameters:
-            by_shape[p.shape].append(p)
-        for shape, alike in by_shape.items():
-            count = max(BATCH_VALUES // shape.numel(), 1)
+            by_shape[p.shape, isinstance(p, DTensor)].append(p)
+        for (shape, sharded), alike in by_shape.items():
+            # A shard's singular vectors are not the matrix's, so its owner needs the whole.
+            shared, count = sharded or self.ranks > 1, max(BATCH_VALUES // shape.numel(), 1) * self.ranks
             rate = group["lr"] * max(1, shape[-2] / shape[-1]) ** 0.5
             for start in range(0, len(alike), count):
                 batch = alike[start : start + count]
-                # A shard's singular vectors are not the matrix's, so each rank orthogonalises the whole.
-                directions = torch.stack([full_tensor(self._nesterov(p, group["momentum"])) for p in batch])
-                for p, update in zip(batch, orthogonalize(directions), strict=True):
-                    local(p).mul_(1 - group["lr"] * group["weight_decay"])
-                    local(p).sub_(local(shard_like(update, p)), alpha=rate)
+                directions = [self._nesterov(p, group["momentum"]) for p in batch]
+                updates = (
+                    by_owners(orthogonalize, directions, done)
+                    if shared
+                    else orthogonalize(torch.stack(directions))
+                )
+                done += len(batch)
+                for p, update in zip(batch, updates, strict=True):
+                    local(p).mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
 
     def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
         state, gradient = self.state[parameter], parameter.grad

@@ -31,7 +31,7 @@ class Evaluation:
         shots: Solved examples before each question. By default none, or what the harness's task says.
         include_path: Folders with YAML files of your own tasks for the harness.
         batch_tokens: About how many tokens a device takes at once. By default 2,048, or 32,768 on a GPU.
-        dtype: The type of the weights. By default float32 on a CPU, and the stored type on a GPU.
+        dtype: The type of the weights. By default float32 on a CPU, and on a GPU the one trained in.
         metadata: Arguments for the harness's tasks that make their own examples, as JSON.
         confirm_run_unsafe_code: Allow the harness's tasks that run the code which a model writes.
     """

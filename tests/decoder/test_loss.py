@@ -9,7 +9,13 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decoder.loss import compile_chunk_loss, summed_cross_entropy, token_cross_entropy, token_scores
+from decoder.loss import (
+    SoftTargets,
+    compile_chunk_loss,
+    summed_cross_entropy,
+    token_cross_entropy,
+    token_scores,
+)
 from tests.models import gradients, random_ids, tiny_decoder
 
 # Three chunks on a CPU, the last one short.
@@ -145,3 +151,14 @@ def test_a_compiled_decoder_has_one_graph_for_its_blocks_and_one_for_its_loss():
     assert_close(found, expected)
     assert counter.frame_count == 2
     assert compiled.state_dict().keys() == plain_decoder.state_dict().keys()
+
+
+@pytest.mark.parametrize(("softcap", "taught"), [(3.0, False), (None, True), (3.0, True)])
+def test_a_cap_and_a_teacher_go_through_the_compiled_loss(softcap, taught):
+    torch.compiler.reset()
+    counter, (hidden, weight, targets) = CompileCounterWithBackend("eager"), inputs(torch.float64)
+    teacher = SoftTargets(hidden.detach().flip(0), weight.detach()[:-5], 2.0) if taught else None
+    loss = partial(summed_cross_entropy, softcap=softcap, teacher=teacher)
+    compiled = partial(loss, fused=compile_chunk_loss(backend=counter, fullgraph=True))
+    assert_close(*(value_and_gradients(f, hidden, weight, targets) for f in (compiled, loss)))
+    assert counter.frame_count == 1

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from attention.kernels import BACKENDS
-from decoder import Decoder, LayerGroups
+from decoder import Decoder, LayerGroups, fusion, record
 from tests.models import (
     VOCABULARY,
     every_mechanism,
@@ -106,3 +106,29 @@ def test_the_gelu_feed_forward_has_two_matrices():
     up, down = ffn.parameters()
     inner = x @ up.T
     assert_close(ffn(x), inner * (1 + torch.erf(inner / 2**0.5)) / 2 @ down.T)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("variant", "products"), [("gqa", 4), ("mla", 5), ("gated", 4)])
+def test_projections_of_one_input_are_compiled_as_one_product(variant, products, monkeypatch):
+    def merging(module, inputs):
+        fusion.MergeProjections()(module.graph)
+        counts.append(len(module.graph.find_nodes(op="call_function", target=torch.nn.functional.linear)))
+        module.recompile()
+        return module
+
+    torch.compiler.reset()
+    monkeypatch.setattr(fusion, "DEVICES", ("cpu",))
+    plain, compiled, counts = tiny_decoder(variant).double(), tiny_decoder(variant).double(), []
+    compiled.compile_parts(backend=merging, fullgraph=True)
+    torch.testing.assert_close(*(gradients(one, one.loss(IDS, TARGETS)) for one in (compiled, plain)))
+    assert counts[0] == products
+
+
+def test_a_narrow_residual_stream_is_in_the_type_of_autocast():
+    decoder = tiny_decoder(norm="layer", block="post_norm", output_bias=True)
+    expected, decoder.narrow_residual = decoder.loss(IDS, TARGETS), True
+    assert decoder.loss(IDS, TARGETS) == expected
+    with record(decoder, "residual") as found, torch.autocast("cpu", torch.bfloat16):
+        assert decoder.loss(IDS, TARGETS).item() == pytest.approx(expected.item(), rel=0.01)
+    assert {t.dtype for t in found.values()} == {torch.bfloat16}

@@ -14,7 +14,7 @@ import torch
 from benchmarks.gpu import check
 from benchmarks.gpu.kit import use_kit
 from benchmarks.gpu.models import Scale
-from benchmarks.gpu.plan import SHARES, deadlines
+from benchmarks.gpu.plan import SHARES, deadlines, fitting
 from benchmarks.gpu.stage import expect
 from tests.runs import ROOT
 
@@ -90,7 +90,15 @@ def test_a_stage_that_fails_crashes_or_hangs_loses_nothing_else(tmp_path, monkey
     }
     assert "It is wrong." in rows["fit"]["first"]["error"]
     assert report["stages"]["tests"]["output"] == "Last words.\n"
-    assert "Not asked for: decoding." in (tmp_path / "report.html").read_text()
+    assert "Not asked for: decoding, kernels." in (tmp_path / "report.html").read_text()
+
+    monkeypatch.setitem(
+        stages, "environment", lambda stage: stage.measure({"first": signal.pause, "second": dict})
+    )
+    check.run_check(list(stages), "cpu", None, tmp_path, tmp_path, time.monotonic() + 40, resume=True)
+    report, continued = read(tmp_path)
+    assert report["stages"]["environment"]["status"] == "passed"
+    assert continued | {"environment": None} == rows | {"environment": None}
 
 
 def test_a_gpu_is_timed_on_the_124m_config():
@@ -101,7 +109,34 @@ def test_a_gpu_is_timed_on_the_124m_config():
 def test_a_stage_inherits_the_time_that_earlier_ones_leave():
     assert deadlines(["training"], 10, 70) == {"training": pytest.approx(70)}
     whole = deadlines(list(SHARES), 0, sum(SHARES.values()))
-    assert whole["tests"] == pytest.approx(SHARES["environment"] + SHARES["tests"])
+    assert whole["fit"] == pytest.approx(SHARES["environment"] + SHARES["fit"])
+
+
+def test_the_first_call_has_the_self_test_a_fit_and_the_training_speed():
+    assert fitting(list(SHARES), 8.75 * 60) == ["environment", "fit", "training"]
+    assert fitting(["tests"], 1) == ["tests"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["", "scale", "bias"])
+def test_the_dry_run_passes_a_real_kernel_and_fails_a_broken_wrapper(tmp_path, fault):
+    pytest.importorskip("triton")
+    script = f"""
+import pathlib
+from benchmarks.dry_run import worker
+from attention.kernels import xformers_split as split
+whole = split._attend
+def attend(query, keys, values, bias, scale):
+    bias, scale = bias.roll({int(fault == "bias")}, -1), scale * {1.1 if fault == "scale" else 1}
+    return whole(query, keys, values, bias, scale)
+split._attend = attend
+worker.work("values", "split keys, mla", pathlib.Path("{tmp_path}/rows"))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, check=True)
+    row = json.loads((tmp_path / "rows").read_text().splitlines()[-1])
+    assert (row["status"], "differed" in row.get("error", "")) == (
+        ("failed", True) if fault else ("passed", False)
+    )
 
 
 def test_the_kit_adds_only_what_is_lacking(tmp_path, monkeypatch):

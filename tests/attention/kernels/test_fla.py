@@ -8,8 +8,9 @@ import torch
 
 from attention.kernels import BACKENDS, choose_kernel, fla
 from attention.kernels.self_test import self_test
-from decoder.kernels import _trial
-from tests.models import every_recurrence, tiny_architecture
+from decoder import Decoder
+from decoder.kernels import _trial, choose_kernels
+from tests.models import every_recurrence, random_ids, tiny_architecture
 
 CPU = torch.device("cpu")
 
@@ -24,8 +25,11 @@ def operator(decay_axes, delta, calls):
             outputs.append(scale * torch.einsum("hkv,hk->hv", state, q[t]))
         return torch.stack(outputs), state
 
-    def chunk(*, q, k, v, g, scale, output_final_state, cu_seqlens=None, **gates):
+    def chunk(*, q, k, v, scale, output_final_state, g=None, cu_seqlens=None, **gates):
         calls.append(cu_seqlens)
+        assert g is not None or (decay_axes, delta) == (3, False)
+        assert k.shape[-1] % 2 == v.shape[-1] % 2 == 0
+        g = torch.zeros(q.shape[:3]) if g is None else g
         assert q.dtype == k.dtype == v.dtype == torch.bfloat16
         assert (q.shape, g.shape, g.dtype) == (k.shape, q.shape[:decay_axes], torch.float32)
         assert [t.shape for t in gates.values()] == [q.shape[:3]] * delta
@@ -56,7 +60,7 @@ def calls(monkeypatch):
 @pytest.mark.slow
 def test_it_passes_the_self_test_with_and_without_documents(calls):
     assert self_test(BACKENDS["fla"], CPU, torch.bfloat16, 4, "recurrence") is None
-    assert [None if call is None else call.tolist() for call in calls[5:7]] == [None, [0, 263, 301, 564, 602]]
+    assert [None if call is None else call.tolist() for call in calls] == [None, [0, 263, 301, 564, 602]]
 
 
 @pytest.mark.slow
@@ -65,6 +69,24 @@ def test_it_takes_each_built_in(variant, calls):
     architecture = tiny_architecture(variant, head_dim=32)
     assert _trial(architecture, "recurrence", CPU, torch.bfloat16, BACKENDS["fla"]) is None
     assert len(calls) == 2
+
+
+@pytest.mark.slow
+def test_a_run_tests_only_its_own_operators_and_keeps_those_that_work(calls, monkeypatch):
+    monkeypatch.setattr(fla.FlashLinearAttention, "unavailable_reason", lambda *_: None)
+    del fla.library().chunk_simple_gla, fla.library().chunk_gla, fla.library().chunk_kda
+    assert (
+        choose_kernels(tiny_architecture("gated_deltanet", head_dim=32), "fla", CPU, torch.bfloat16).name
+        == "fla"
+    )
+    hybrid = tiny_architecture(["gated_deltanet", "mamba2"], head_dim=32)
+    chosen = choose_kernels(hybrid, "sdpa", CPU, torch.bfloat16)  # That leaves recurrences to `auto`.
+    assert (chosen.name, "chunk_simple_gla" in chosen.reason) == ("fla+chunked", True)
+    decoder = Decoder(hybrid).bfloat16()
+    decoder.backend = chosen.backend
+    calls.clear()
+    decoder(random_ids(1, 9))
+    assert len(calls) == 1
 
 
 def test_auto_says_why_it_takes_the_chunked_form_on_a_cpu():

@@ -1,5 +1,6 @@
 """`score_mod` and sinks in each kernel, against their definition."""
 
+from functools import cache, partial
 from itertools import product
 
 import pytest
@@ -80,7 +81,8 @@ def flex_on_a_cpu(monkeypatch):
     """torch's own uncompiled FlexAttention, whose backward pass it otherwise keeps from a CPU."""
     calls = []
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: calls.append(None))
-    monkeypatch.setattr(flex, "_compiled", lambda function: function)
+    monkeypatch.setattr(flex, "_compiled", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(flex, "_is_fused", lambda: True)
     torch.compiler.reset()
     return calls
 
@@ -98,3 +100,25 @@ def test_flex_passes_the_self_test(flex_on_a_cpu):
 def test_flex_takes_each_built_in_score_mod(variant, flex_on_a_cpu):
     assert _trial(tiny_architecture(variant), "score_mod", CPU, torch.float32, BACKENDS["flex"]) is None
     assert len(flex_on_a_cpu) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("most", "graphs"), [(flex.MOST_GRAPHS, 20), (5, 5)])
+def test_twenty_shapes_never_reach_unfused_flex(most, graphs, monkeypatch):
+    def fused_only(query, keys, values, *_, **__):
+        assert torch.compiler.is_compiling()
+        return torch.full_like(query, 7), None
+
+    torch.compiler.reset()
+    monkeypatch.setattr(flex, "MOST_GRAPHS", most)
+    monkeypatch.setattr(flex, "_compile", cache(partial(torch.compile, backend="eager", dynamic=False)))
+    monkeypatch.setattr(flex_attention, "flex_attention", fused_only)
+    monkeypatch.setattr(flex_attention, "create_block_mask", lambda *_: torch.ones(1))
+
+    def is_fused(rows):
+        kernel = Kernel(BACKENDS["flex"], Mask(), 1.0, LogitChange(lambda score, *_: score))
+        return bool((kernel(*torch.ones(3, rows, flex.TILE, 1, 4)) == 7).all())
+
+    assert sum(map(is_fused, range(1, 21))) == graphs
+    with torch.compiler.set_stance("force_eager"):
+        assert not is_fused(1)

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 from attention import Attention, ConfigError
 from attention.cache.ring import Ring, Step
 from attention.kernels import BACKENDS, Backend, Mask
+from attention.kernels.kernel import PerTask
+from attention.kernels.sdpa import SDPA
 from attention.kernels.self_test import self_test
 from attention.variants.gqa import GroupedQueryAttention
 from decoder import LayerGroups, compile_decoding, record
@@ -269,3 +271,35 @@ def test_a_finished_row_does_not_run_past_the_learned_positions():
     expected = generated(decoder, prompts, 10, finished=lambda index, ids: index == 0)
     compile_decoding(decoder, backend="eager")
     assert generated(decoder, prompts, 10, finished=lambda index, ids: index == 0) == expected
+
+
+@pytest.mark.slow
+def test_a_compiled_step_reuses_the_tensors_of_a_cache_only_once_that_has_ended():
+    decoder = tiny_decoder(["gqa", "gated_deltanet"]).double()
+    compile_decoding(decoder, backend="eager")
+
+    def stepped(seed):
+        ids = random_ids(2, 6, seed)
+        decoder.hidden(ids[:, :-1], cache=(cache := decoder.new_cache(9)))
+        assert_close(decode_step(decoder, ids[:, -1], cache), decoder.hidden(ids)[:, -1])
+        return cache, [t.data_ptr() for held in cache.holdings for t in held.values()]
+
+    cache, first = stepped(0)
+    assert set(first).isdisjoint(stepped(1)[1])
+    del cache
+    assert stepped(2)[1] == first
+
+
+def test_a_kernel_may_ask_for_static_steps_over_a_long_cache():
+    class Counting(SDPA):
+        static_from, shapes = 300, set()
+
+        def __call__(self, query, keys, values, mask, scale):
+            self.shapes.add(keys[0].shape[:2])
+            return super().__call__(query, keys, values, mask, scale)
+
+    decoder, prompts = tiny_decoder().double(), [[1, 2, 3] * 100, [4, 5]]
+    expected = generated(decoder, prompts, finished=lambda index, ids: index == 1)
+    decoder.backend = PerTask({"step": Counting()})
+    assert generated(decoder, prompts, finished=lambda index, ids: index == 1) == expected
+    assert Counting.shapes == {(2, 384)}

@@ -74,7 +74,7 @@ PATTERNS = {
     "softmax": [name for name in available() if task_of(name) == "softmax"],
     "score_mod": [
         {"name": "gqa", "sinks": True, "softcap": 5},
-        *(name for name in available() if task_of(name) == "score_mod"),
+        *(name for name in available() if task_of(name) in ("score_mod", "weigh")),
     ],
     "recurrence": [name for name in available() if task_of(name) == "recurrence" and name not in HYBRID],
 }

@@ -1,0 +1,1 @@
+"""Runs, builds and lowers the code for a GPU on a machine that has none."""
