@@ -11,6 +11,7 @@ from torch.nn import functional
 
 # A CPU gains nothing by it.
 DEVICES = ("cuda",)
+_HARMLESS = (functional.linear, getattr, "numel", "size")
 
 
 class MergeProjections(CustomGraphPass):
@@ -25,7 +26,8 @@ class MergeProjections(CustomGraphPass):
                 if weight.device.type in DEVICES and weight.ndim == 2:
                     by_input[node.args[0], weight.dtype, node.meta["example_value"].dtype].append(node)
         for (x, *_), nodes in by_input.items():
-            if len(nodes) > 1 and set(nodes) == set(x.users):  # No other user can change x between them.
+            # Any other use of x might change it between two of the products.
+            if len(nodes) > 1 and all(user.target in _HARMLESS for user in x.users):
                 _merge(graph, x, nodes)
 
     def uuid(self) -> bytes:
@@ -37,8 +39,8 @@ def _merge(graph: fx.Graph, x: fx.Node, nodes: list[fx.Node]) -> None:
     with graph.inserting_before(nodes[0]):
         weight = graph.call_function(torch.cat, ([node.args[1] for node in nodes],))
         product = graph.call_function(functional.linear, (x, weight))
-        # Copies, which the compiler drops. Autograd would refuse a change in place to a split's view.
-        parts = graph.call_function(torch.split_with_sizes_copy, (product, sizes, -1))
+        # Autograd would refuse a change in place to the parts of an ordinary split.
+        parts = graph.call_function(torch.unsafe_split_with_sizes, (product, sizes, -1))
         for number, node in enumerate(nodes):
             node.replace_all_uses_with(graph.call_function(operator.getitem, (parts, number)))
     for node in nodes:

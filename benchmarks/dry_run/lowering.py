@@ -91,10 +91,13 @@ def _lowered(attention: str, narrow_residual: bool = False) -> Row:
                 torch.zeros(positions.shape, dtype=torch.long, device="cuda"), fake.from_tensor(positions)
             )
     expect(len(graphs) == 2, f"It has {len(graphs)} graphs, and not one for each direction.")
+    products = sum(one.calls(r"extern_kernels\.") for one in graphs)
+    # Forward, and two for the gradients: of q, k and v, the output, the gate with up, and down.
+    expect(attention != "mha" or products == 3 * 4, f"It has {products} products, so some were not merged.")
     return summary_of({name: size for one in graphs for name, size in _build(one.code).items()}) | {
         "graphs": len(graphs),
         "launches": sum(one.calls(r"\.run\(") for one in graphs),
-        "products": sum(one.calls(r"extern_kernels\.") for one in graphs),
+        "products": products,
         "pointwise_bytes": sum(one.pointwise_bytes for one in graphs),
     }
 
