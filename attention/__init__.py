@@ -1,14 +1,17 @@
 """The plugin interface: an attention defines its queries and what it caches, and attnlab does the rest."""
 
+from attention import policies as policies
 from attention import variants as variants
 from attention.base import Attention, Context
 from attention.cache import Cache, Memory
+from attention.cache.eviction import Eviction, Seen
 from attention.convolution import ShortConv
 from attention.errors import ConfigError, PluginError, require
 from attention.kernels import Kernel, Mask, ScoreMod, register_kernel
 from attention.norm import RMSNorm
 from attention.plugins.loading import load_plugin
 from attention.plugins.origin import Origin, origin_of
+from attention.plugins.policies import register_policy
 from attention.plugins.recipe import Recipe
 from attention.plugins.registry import available, register, resolve
 from attention.precision import at_least_fp32
@@ -24,6 +27,7 @@ __all__ = [
     "Cache",
     "ConfigError",
     "Context",
+    "Eviction",
     "Kernel",
     "LayerSpec",
     "Mask",
@@ -35,6 +39,7 @@ __all__ = [
     "Recurrent",
     "Rotary",
     "ScoreMod",
+    "Seen",
     "ShortConv",
     "Teacher",
     "Tokens",
@@ -46,6 +51,7 @@ __all__ = [
     "origin_of",
     "register",
     "register_kernel",
+    "register_policy",
     "require",
     "resolve",
 ]

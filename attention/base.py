@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from attention.cache import Memory, Slot, length_of
+from attention.cache.store import Attended
 from attention.errors import require
 from attention.initialization import attention_rule
 from attention.kernels import Kernel, LogitChange, ScoreMod, Task
@@ -25,6 +27,7 @@ _FUNCTION = ("query", "memory", "expand", "attend", "weigh", "output", "forward"
 _DERIVED_FROM = {
     "decode": ("expand", "attend"),
     "keys_in_any_order": ("expand", "attend", "decode", "score_mod", "weigh", "forward"),
+    "takes_gaps": ("score_mod",),
     "bilinear_forms": ("query", "memory", "expand", "attend"),
     "as_teacher": _FUNCTION,
     "start_from": ("query", "memory", "expand"),
@@ -66,6 +69,10 @@ class Attention(nn.Module):
         keys_in_any_order: What reads the memory takes each token by itself, wherever it stands. A step then
             reads the cache without a copy, and prompts share their prefixes. It is false in a subclass that
             overrides such a method and does not set it.
+        takes_gaps: `score_mod` stays right when a cache policy has evicted tokens. It too is false in a
+            subclass that overrides that method and does not set it.
+        summed_memory: Entries of the memory that are read as running sums. An evicted token leaves its term
+            to the next one, and none is quantized.
         matrix_stacks: Names of `[..., out, in]` parameters that Muon should treat as matrices.
         conversion_defaults: Arguments whose defaults differ when a pretrained layer is converted to this one.
         set_by_constructor: Names of the parameters to which a plugin's constructor gave values of its own.
@@ -76,6 +83,8 @@ class Attention(nn.Module):
     lookback: int = 0
     reads_first_memory: bool = False
     keys_in_any_order: bool = True
+    takes_gaps: bool = True
+    summed_memory: tuple[str, ...] = ()
     matrix_stacks: ClassVar[tuple[str, ...]] = ()
     conversion_defaults: ClassVar[Mapping[str, Any]] = {}
     set_by_constructor: frozenset[str] = frozenset()
@@ -101,7 +110,8 @@ class Attention(nn.Module):
 
         for member, sources in _DERIVED_FROM.items():
             if not all(was_written_for(owner(member), owner(source)) for source in sources):
-                setattr(cls, member, False if member == "keys_in_any_order" else getattr(Attention, member))
+                default = getattr(Attention, member)
+                setattr(cls, member, False if default is True else default)
 
     def query(self, x: Tensor, tokens: Tokens) -> Tensor:
         """Map `[B, T, width]` to the queries, `[B, T, H, Dk]`, token by token but for `lookback`."""
@@ -235,9 +245,16 @@ class Attention(nn.Module):
             memory = {name: t.to(compute_dtype(t)) if t.is_floating_point() else t for name, t in own.items()}
             if context.slot is not None:
                 memory = context.slot.append(memory)
-        kernel = kernel_of(self, query, memory, context.history, context)
+        history, slot = context.history, context.slot
+        kernel = kernel_of(self, query, memory, history, context)
         decoding = x.shape[1] < length_of(memory) and x.shape[1] <= MOST_DECODED_QUERIES
-        heads = (self.decode if decoding else self.attend)(query, memory, context.history, kernel)
+        heads = (self.decode if decoding else self.attend)(query, memory, history, kernel)
+        if slot is not None:
+            expanded, again = (
+                partial(self.expand, memory, history),
+                lambda q, k: self.attend(q, memory, history, k),
+            )
+            slot.store.settle(Attended(query, memory, kernel, expanded, again), slot.step)
         return self.output(kernel.edits("heads", heads) if kernel.edits else heads, x), memory
 
 

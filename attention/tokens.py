@@ -23,7 +23,7 @@ class Tokens:
 
     ids: Tensor
     positions: Tensor
-    rotary: Rotary = Rotary()
+    rotary: Rotary = field(default_factory=Rotary)
     first: dict[str, Tensor] | None = None
     _memo: Memo = field(default_factory=dict, init=False, repr=False)
 

@@ -153,3 +153,16 @@ def _decode_memory(machine: Machine, recipe: Recipe) -> int:
     run = _ours(machine, recipe.to_dict(), layers=12, rows=1, context=8192)
     run.prefill()
     return run.cache.nbytes + peak_bytes(run.step, machine.device)
+
+
+@torch.inference_mode()
+def evicted_decode_vs_full(machine: Machine) -> Ratio:
+    """h2o at a budget of 256 against the full cache, after 16,384 tokens."""
+    runs = []
+    for policy in ("h2o budget=256", "full"):
+        run = _ours(machine, {"name": "gqa", "kv_heads": 2}, context=16_384)
+        run.cache = run.decoder.new_cache(run.cache.capacity, policy=policy)
+        run.prefill()
+        run.step()
+        runs.append(_repeated(run.step))
+    return machine.speedup(runs[0], runs[1], STEPS * ROWS, "tokens")

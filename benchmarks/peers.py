@@ -65,6 +65,7 @@ def rows(popqa: str | None) -> dict[str, Row]:
         "mla_decode_vs_transformers": Row(decoding.mla_decode_vs_transformers, "transformers", at_least=10),
         "decode_vs_bandwidth": Row(decoding.decode_vs_bandwidth, at_least=0.6),
         "smollm_decode_vs_transformers": Row(decoding.smollm_decode_vs_transformers, "transformers", 1.5),
+        "evicted_decode_vs_full": Row(decoding.evicted_decode_vs_full, at_least=3),
         "mla_cache_vs_litgpt": Row(decoding.mla_cache_vs_litgpt, "litgpt", at_most=0.13),
         "eg_mla_decode_memory_vs_mha": Row(
             partial(memory, attention={"name": "eg_mla", "kv_rank": 128}), at_most=0.22

@@ -4,6 +4,7 @@ from typing import Any
 
 from attention import Recipe, available, require, resolve
 from attention.plugins.recipe import parameters_of
+from cli import kv_cache
 from cli.parsing import CommandParser
 from cli.printing import print_files, print_table
 from lightning_modules.experiment import Experiment
@@ -38,16 +39,17 @@ def bench_command(arguments: list[str]) -> None:
     add("--repeats", type=int, default=usual.repeats, help="Turns that each attention takes.")
     add("--run_dir", help="Folder of the results.")
     parser.add_device()
+    kv_cache.add_help(parser, several=True)
+    given, arguments = kv_cache.take(arguments, several=True)
     options, flags = parser.parse_with_settings(arguments)
-    bench = Bench(
-        options.contexts, options.decode_batch, options.repeats, options.device, options.compile_decoding
-    )
+    sizes, policies = (options.contexts, options.decode_batch, options.repeats), kv_cache.policies(given)
+    bench = Bench(*sizes, options.device, options.compile_decoding, [one.label for one in policies])
     chosen = any(
         one.key.startswith(("model.attention", "model.pretrained")) for one in read_assignments(flags)
     )
     names = options.attentions or ([None] if chosen else ["all"])
     experiments = {}
-    for name in (one for given in names for one in (available() if given == "all" else [given])):
+    for name in (one for asked in names for one in (available() if asked == "all" else [asked])):
         for kernel in options.kernels or [None]:
             settings = {"model.attention": None if name is None else _attention(name), "model.kernel": kernel}
             experiment = Experiment(flags, "bench", {key: value for key, value in settings.items() if value})

@@ -7,13 +7,16 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from typing import Any
 
-from attention import PluginError, load_plugin, require
+from attention import Eviction, PluginError, load_plugin, require
+from attention.plugins.code import code_digest
 from attention.plugins.loading import name_for
+from attention.plugins.policies import POLICIES, policies_of
 from cli.parsing import CommandParser
 from cli.printing import print_table, print_values
 from decoder.check import SHAPE, CheckReport, Conditions, Facts, Result, check_attention
 from decoder.check.facts import SHIFT
 from decoder.check.gate import stand_ins
+from decoder.check.policies import check_policy
 from decoder.check.suite import check_architecture, isolated
 from lightning_modules.experiment import Experiment
 from lightning_modules.settings.assignments import read_assignments
@@ -27,18 +30,25 @@ def check_command(arguments: list[str]) -> int:
     try:
         options, flags = _parser().parse_with_settings(arguments)
         with redirect_stdout(sys.stderr):  # A plugin's own prints stay out of the result.
-            reports = _check(options, flags)
+            reports, policies = _check(options, flags), _check_policies(options.target)
     except PluginError as error:
         traceback.print_exception(error.__cause__)
         print(error, file=sys.stderr)
         return 1
-    passed = all(report.passed for report in reports)
+    failures = [result for results in policies.values() for result in results if result.status == "failed"]
+    passed = all(report.passed for report in reports) and not failures
     if options["json"]:
-        print(json.dumps({"format": 1, "passed": passed, "reports": list(map(_as_json, reports))}, indent=2))
+        found: dict[str, Any] = {"format": 1, "passed": passed, "reports": list(map(_as_json, reports))}
+        of_policies = {name: {one.name: one.status for one in results} for name, results in policies.items()}
+        print(json.dumps(found | ({"policies": of_policies} if policies else {}), indent=2))
     else:
         for index, report in enumerate(reports):
             print(end="\n\n" if index else "")
             _print_report(report)
+        for name, results in policies.items():
+            print_table((f"the policy {name}", "result", "error", ""), map(_row, results))
+        for failure in failures:
+            print(f"\n{failure.name}: {failure.detail}")
     return 0 if passed else 1
 
 
@@ -71,8 +81,15 @@ def _check(options: Any, flags: list[str]) -> list[CheckReport]:
         chosen = [{"model.attention": name} for name in names] or [{}]
         runs = [Experiment(flags, overrides=[one, {"model.shape": sizes}]) for one in chosen]
         return [report for run in runs for report in _check_run(run)]
-    require(names, "Name an attention or a file of them, or pass a run's --config.")
+    require(target, "Name an attention or a file of them, or pass a run's --config.")
     return [check_attention(name, replace(SHAPE, **sizes), **typed_arguments(name, given)) for name in names]
+
+
+def _check_policies(target: str | None) -> dict[str, list[Result]]:
+    """Those that the plugin has registered, with room for whatever they keep by default."""
+    own = [name for name, kind in POLICIES.items() if code_digest(kind) and issubclass(kind, Eviction)]
+    policies = policies_of({"name": own, "budget": 128}) if own and "." in (target or "") else []
+    return {policy.name: check_policy(policy) for policy in policies}
 
 
 def _check_run(run: Experiment) -> list[CheckReport]:

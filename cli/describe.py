@@ -9,6 +9,7 @@ import torch
 
 from attention import ConfigError, PluginError, available, resolve
 from attention.kernels import BACKENDS, Task, choose_kernel
+from attention.plugins.policies import POLICIES
 from attention.plugins.recipe import parameters_of
 from cli.parsing import CommandParser
 from cli.printing import print_table, print_values
@@ -37,6 +38,11 @@ def describe_command(arguments: list[str]) -> None:
 def list_command(arguments: list[str]) -> None:
     CommandParser("list", "What can be used here.").parse(arguments)
     print_table(("attention", "arguments", ""), map(_attention_row, available()))
+    print()
+    print_table(
+        ("cache policy", ""),
+        [(name, (inspect.getdoc(kind) or "").partition("\n")[0]) for name, kind in sorted(POLICIES.items())],
+    )
     print()
     try:
         device = torch.device(best_device())

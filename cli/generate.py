@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 
 from attention import require
+from cli import kv_cache
 from cli.parsing import CommandParser
 from cli.printing import print_caveats
 from decoder import compile_decoding
 from decoder.check.gate import COMPILED_DECODING, DECODING, ONE_PASS
+from decoder.check.policies import require_policies
 from decoder.generation.decoding import Sampling
 from lightning_modules.inference.completion import encode_prompt, stream
 from lightning_modules.models import open_model
@@ -45,7 +47,14 @@ def generate_command(arguments: list[str]) -> None:
     parser.add_device()
     parser.add_dtype()
     parser.add_plugin_switches()
+    kv_cache.add_help(parser)
+    given, arguments = kv_cache.take(arguments)
+    changes, arguments = kv_cache.take(arguments, "--model")
     options = parser.parse(arguments)
+    policy = kv_cache.one_policy(given)
+    require(
+        not (policy and options.compile), "A step under --kv_cache cannot be compiled. Drop one of the flags."
+    )
     require(options.chat or not options.thinking, "--thinking is a switch of the chat template. Add --chat.")
     narrowed = options.top_k is not None or options.top_p is not None
     temperature = float(narrowed) if options.temperature is None else options.temperature
@@ -53,7 +62,7 @@ def generate_command(arguments: list[str]) -> None:
         temperature, options.top_k, 1.0 if options.top_p is None else options.top_p, options.seed
     )
 
-    model = open_model(options.model)
+    model = open_model(options.model).changed({key: value for key, (value,) in changes.items()})
     text = sys.stdin.read() if options.prompt == "-" else options.prompt
     prompt = encode_prompt(model.tokenizer, text, options.chat, options.thinking)
     length, limit = len(prompt) + options.max_new_tokens, model.architecture.shape.learned_positions
@@ -70,7 +79,9 @@ def generate_command(arguments: list[str]) -> None:
     print_caveats(
         replace(model, context=max(model.context, length)).check(checks, options.skip_check), file=sys.stderr
     )
+    require_policies(model.architecture, [policy] if policy else [], options.skip_check)
     decoder = model.load(options.device, options.kernel, options.dtype)
+    decoder.cache_policy = policy
     if options.compile:
         compile_decoding(decoder)
     stop = [string.replace("\\n", "\n") for string in options.stop]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cli import kv_cache
 from cli.printing import print_caveats, print_files, print_table
 from datamodules.qa.scoring import METRICS
 from lightning_modules.experiment import Experiment, Outcome, evaluate
@@ -25,11 +26,11 @@ EMPTY_NOTES = {
 
 
 def test_command(arguments: list[str]) -> None:
-    _report(evaluate(Experiment(arguments, "test")))
+    _report(evaluate(Experiment(kv_cache.as_setting(arguments), "test")))
 
 
 def predict_command(arguments: list[str]) -> None:
-    _report(evaluate(Experiment(arguments, "predict")))
+    _report(evaluate(Experiment(kv_cache.as_setting(arguments), "predict")))
 
 
 def print_notes(summary: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from datamodules.cluster import Slurm
 from datamodules.progress import say
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.migrations.comparisons import first_template, in_first_order
+from studies.evaluation.against_bytes import FIGURE, is_evaluation, report_evaluations
 from studies.report.report import Report, compare_runs, write_report
 from studies.sweep.comparison import DEFAULT_RIVALS, comparison
 from studies.sweep.comparison_file import ComparisonFile
@@ -87,7 +88,7 @@ def report_command(arguments: list[str]) -> None:
         "folders",
         metavar="DIR",
         nargs="+",
-        help="A sweep's --run_dir. Or several runs, sweeps and folders of runs.",
+        help="A sweep's --run_dir. Or several runs, sweeps and folders of runs. Or folders of `evaluate`.",
     )
     add("--baseline", metavar="DIR", help="The run that the others are compared with. By default the first.")
     add("--run_dir", help="Folder of the report. A single sweep's goes into its own.")
@@ -96,7 +97,10 @@ def report_command(arguments: list[str]) -> None:
     own = not options.baseline and (
         not options.run_dir or Path(options.run_dir).resolve() == folders[0].resolve()
     )
-    if len(folders) == 1 and own and (folders[0] / PLAN_FILE).exists():
+    if all(map(is_evaluation, folders)):
+        print(report_evaluations(folders, folder := RunFolder.at(options.run_dir, "report").path), end="\n\n")
+        print_files(folder, ("report.html", f"{FIGURE}.png", "summary.json"))
+    elif len(folders) == 1 and own and (folders[0] / PLAN_FILE).exists():
         _print_report(write_report(folders[0]), folders[0])
     else:
         folder = RunFolder.at(options.run_dir, "report").path

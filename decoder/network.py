@@ -1,9 +1,9 @@
 """The decoder: embeddings, blocks and the output head."""
 
 import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from attention import Cache, ConfigError, Context, Kernel, Mask, Memory, Recurrent, Tokens, require
 from attention.cache import Step
 from attention.kernels import BACKENDS, Backend
+from attention.plugins.policies import Policy
 from attention.precision import compute_dtype
 from attention.training import ADDED_LOSS, Terms, is_loss
 from decoder.architecture import Architecture
@@ -49,6 +50,7 @@ class Decoder(nn.Module):
         fixed_shapes: Every training batch has the same shape, so cuDNN's planning for it pays off.
         narrow_residual: Under autocast, keep the residual stream in its type and not in fp32.
         compiled_step: The decoding step, once `compile_decoding` has been called.
+        cache_policy: That of each new cache. Scoring then goes through a cache too.
         analyses: Those that are active, which edit every pass.
     """
 
@@ -62,6 +64,7 @@ class Decoder(nn.Module):
         self.activation_checkpointing = False
         self.fixed_shapes = self.narrow_residual = False
         self.compiled_step: Callable[..., Tensor] | None = None
+        self.cache_policy: Policy | None = None
         self.analyses: tuple[Analysis, ...] = ()
         self._fused_loss: ChunkLoss | None = None
         self._serial = next(_SERIALS)
@@ -219,12 +222,19 @@ class Decoder(nn.Module):
             return self._read_into(cache, ids, positions)
 
     def _read_into(self, cache: Cache, ids: Tensor, positions: Tensor | None) -> Tensor:
-        """In chunks of equal size. An analysis sees one whole pass, and so do gradients."""
-        size = cache.chunk or (CPU_CHUNK if ids.is_cpu else GPU_CHUNK)
-        count = 1 if self.analyses or torch.is_grad_enabled() else math.ceil(ids.shape[1] / size)
+        """An analysis sees one whole pass, and so do gradients, unless a policy acts between the chunks."""
+        size, length = cache.chunk or (CPU_CHUNK if ids.is_cpu else GPU_CHUNK), ids.shape[1]
+        if self.analyses or torch.is_grad_enabled():
+            require(
+                not self.analyses or cache.policy is None or length <= size,
+                f"An analysis sees one pass, and a policy reads {size} tokens in each. Feed them so.",
+            )
+            size = length if cache.policy is None else size
         positions, states = for_each_row(positions, ids), []
-        for number, chunk in enumerate(ids.tensor_split(count, dim=1)):
-            own = None if positions is None else positions.tensor_split(count, dim=1)[number]
+        # They are counted from the end, so that padding on the left does not move a row's chunks.
+        for end in reversed(range(length, 0, -size)):
+            part = slice(max(end - size, 0), end)
+            chunk, own = ids[:, part], None if positions is None else positions[:, part]
             states.append(self.through(self.contexts(chunk, own, self.extend(cache, chunk, own)))[0])
         return torch.cat(states, dim=1)
 
@@ -266,9 +276,24 @@ class Decoder(nn.Module):
                 terms[f"{key}/layer_{layer}"] = per_token
         return self.norm(x), terms
 
-    def new_cache(self, capacity: int, chunk: int | None = None) -> Cache:
-        """An empty cache for sequences of up to `capacity` tokens, read `chunk` at a time at most."""
-        return Cache(capacity, self._kept, self._identity, chunk)
+    def new_cache(
+        self, capacity: int, chunk: int | None = None, policy: Policy | str | Mapping[str, Any] | None = None
+    ) -> Cache:
+        """An empty cache for sequences of up to `capacity` tokens, read `chunk` at a time at most.
+
+        Args:
+            policy: A name, or a mapping with `name` and its arguments. By default `cache_policy`.
+        """
+        chosen = self.cache_policy if policy is None else Policy.parse(policy)
+        if chosen is None:
+            return Cache(capacity, self._kept, self._identity, chunk)
+        attentions = [block.attention for block in self.blocks]
+        require(self.softmax_layers, f"{chosen.name} needs a KV cache, and every layer here is recurrent.")
+        for layer in self.softmax_layers:
+            chosen.require_for(attentions[layer], self.architecture.attention.at(layer).name)
+        return Cache(
+            capacity, self._kept, self._identity, chunk or chosen.chunk, partial(chosen.stores, attentions)
+        )
 
     def extend(
         self, cache: Cache, ids: Tensor, positions: Tensor | None = None, span: int | None = None

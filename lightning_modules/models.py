@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from itertools import chain, groupby
 from pathlib import Path
@@ -36,11 +36,13 @@ from lightning_modules.checkpoints.format import (
 )
 from lightning_modules.checkpoints.plugin_copy import allowing_changed_code as allowing_changed_code
 from lightning_modules.checkpoints.plugin_copy import require_plugin
+from lightning_modules.checkpoints.settings import WEIGHTLESS
 from lightning_modules.distributed.shards import full_tensor, map_tensors
 from lightning_modules.migrations.models import digested, upgraded_export
 from lightning_modules.records.caveats import Caveats, unchecked, unfinished, without_class
 from lightning_modules.records.history import History
 from lightning_modules.records.record import PRECISION
+from lightning_modules.settings.plain import flatten
 
 DECODER = "decoder."
 # In an export, the hashes of the questions and the text that it was trained on.
@@ -112,6 +114,21 @@ class StoredModel:
         """What a subclass of the LightningModule keeps beside the decoder."""
         state = self.checkpoint.get("state_dict", {})
         return {name: full_tensor(t) for name, t in state.items() if not name.startswith(DECODER)}
+
+    def changed(self, settings: Mapping[str, Any] | None) -> "StoredModel":
+        """With other values for settings under `model` that need no weights."""
+        stored = self.architecture.to_dict()
+        known = flatten(stored, "model.")
+        for key, value in flatten(settings or {}, "model.").items():
+            require(
+                key in known and key.startswith(WEIGHTLESS),
+                f"`{key}` cannot change for trained weights. Only the window, RoPE and norm_eps can.",
+            )
+            (stored["shape"] if ".shape." in key else stored)[key.rpartition(".")[2]] = value
+        try:
+            return replace(self, architecture=Architecture.from_dict(stored)) if settings else self
+        except TypeError as error:
+            raise ConfigError(f"A value in {dict(settings or {})} is of the wrong type.") from error
 
     def dtype_for(self, asked: DType | torch.dtype | None, device: str | torch.device = "cpu") -> torch.dtype:
         """If none is asked for, fp32 on a CPU. Elsewhere that of its run's precision, or the stored one."""

@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 
 from attention import require
+from attention.plugins.policies import Policy
 from datamodules import IGNORE
 from datamodules.interface import TokenData
 from datamodules.qa import QuestionSet
@@ -26,6 +27,7 @@ class QuestionAnswering(DecoderModule):
 
     Args:
         max_new_tokens: The most tokens in an answer.
+        kv_cache: A cache policy for answering, as in "h2o budget=128". `test` also takes --kv_cache.
 
     Attributes:
         results: Of the latest `validate`, `test` or `predict`, on every rank.
@@ -33,11 +35,13 @@ class QuestionAnswering(DecoderModule):
 
     results: ScoredAnswers
 
-    def __init__(self, *args: Any, max_new_tokens: int = 32, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, max_new_tokens: int = 32, kv_cache: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         require(max_new_tokens > 0, f"`model.max_new_tokens` must be at least 1, not {max_new_tokens}.")
-        self.max_new_tokens = max_new_tokens
-        self.save_hyperparameters({"max_new_tokens": max_new_tokens}, logger=False)
+        self.max_new_tokens, self.cache_policy = max_new_tokens, Policy.parse(kv_cache)
+        self.save_hyperparameters({"max_new_tokens": max_new_tokens, "kv_cache": kv_cache}, logger=False)
         self.likelihood = TextLikelihood()
         self._pass: _Pass | None = None
 
@@ -111,6 +115,7 @@ class QuestionAnswering(DecoderModule):
 
     def _begin(self, split: str | None) -> None:
         self._pass = _Pass(gathered(self.decoder), split)
+        self._pass.decoder.cache_policy = self.cache_policy
 
     def _answer(self, batch: QuestionBatch) -> dict[int, Answer]:
         assert self._pass is not None

@@ -11,6 +11,7 @@ import torch
 
 from attention.kernels import BACKENDS
 from attention.plugins import registry
+from attention.plugins.policies import POLICIES
 
 ROOT = Path(__file__).parents[1]
 LIGHTNING = str(Path(sys.executable).with_name("lightning"))
@@ -36,6 +37,8 @@ def forget_plugins():
             registry.unregister(entry.name)
     for name in [name for name, one in BACKENDS.items() if not type(one).__module__.startswith("attention.")]:
         del BACKENDS[name]
+    for name in [name for name, one in POLICIES.items() if not one.__module__.startswith("attention.")]:
+        del POLICIES[name]
     for name in [name for name in sys.modules if name.startswith("attnlab_plugin_")]:
         del sys.modules[name]
 

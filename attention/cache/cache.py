@@ -19,6 +19,7 @@ class Cache:
         windows: Those of the stores.
         owner: Identifies the decoder that fills it.
         chunk: A longer prompt is read in parts of at most so many tokens. By default it goes by the device.
+        policy: Gives the stores to use in place of the plain ones.
 
     Attributes:
         length: The tokens that it has been given, whether it still holds them or not.
@@ -27,10 +28,16 @@ class Cache:
     """
 
     def __init__(
-        self, capacity: int, windows: Sequence[int | None], owner: Hashable = None, chunk: int | None = None
+        self,
+        capacity: int,
+        windows: Sequence[int | None],
+        owner: Hashable = None,
+        chunk: int | None = None,
+        policy: Callable[[list[Store]], list[Store]] | None = None,
     ) -> None:
         require(chunk is None or chunk > 0, f"A chunk must have at least one token, not {chunk}.")
         self.capacity, self.chunk, self._owner, self._windows = capacity, chunk, owner, list(windows)
+        self.policy = policy
         self.reset()
 
     def reset(self) -> None:
@@ -38,7 +45,8 @@ class Cache:
         self.length, self.has_boundaries = 0, False
         self.following: Memory = {}
         tokens = {w: Ring(self.capacity if w is None else min(w, self.capacity)) for w in self._windows}
-        self.stores = [Store(window, tokens[window]) for window in self._windows]
+        plain = [Store(window, tokens[window]) for window in self._windows]
+        self.stores = plain if self.policy is None else self.policy(plain)
 
     def extend(self, owner: Hashable, windows: Sequence[int | None], rows: int, tokens: int) -> None:
         """Count so many more tokens, or raise if this decoder, with these windows, cannot add them."""
@@ -68,6 +76,7 @@ class Cache:
             for take_back in rings:
                 take_back()
             for held, earlier in others:
+                held.clear()
                 held.update(earlier)
 
         return undo
@@ -115,7 +124,7 @@ class Cache:
 
     @property
     def _per_sequence(self) -> list[Memory]:
-        return [self.following, *(held for store in self.stores for held in (store.state, store.inputs))]
+        return [self.following, *(held for store in self.stores for held in store.replaced)]
 
     @property
     def values_per_token(self) -> int:
@@ -129,5 +138,5 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        """Allocated bytes, without the ids and positions."""
+        """Allocated bytes. Ids and positions count only where a policy keeps them for each layer."""
         return sum(store.nbytes for store in self.stores)

@@ -1,12 +1,13 @@
 """What one layer keeps between passes, and how one pass sees that."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from attention.cache.ring import Memory, Places, Ring, Step
+from attention.kernels import Kernel
 from attention.tokens import Tokens
 
 _TOKENS, _FIRST = ("ids", "positions"), "first/"
@@ -27,12 +28,29 @@ class Keys:
     places: Places | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Attended:
+    """What a layer has just done, for a policy to judge its tokens by.
+
+    Attributes:
+        expanded: Gives the keys and values.
+        attend: Attends again, from other queries or through another kernel.
+    """
+
+    query: Tensor
+    memory: Memory
+    kernel: Kernel
+    expanded: Callable[[], tuple[Tensor, Tensor]]
+    attend: Callable[[Tensor, Kernel], Tensor]
+
+
 class Store:
-    """The cache of one layer.
+    """The cache of one layer. This one keeps the newest tokens as they are, and a policy's are subclasses.
 
     Args:
         window: How many of the newest tokens it keeps. None means all, and a recurrent layer has 0.
         tokens: The id and position of the token in each place, which stores with the same window share.
+        kind: Is equal for stores that keep the same tokens. By default the window.
 
     Attributes:
         entries: The memory of those tokens. It stays empty in a layer that reads an earlier layer's.
@@ -40,22 +58,35 @@ class Store:
         inputs: The newest inputs, for `lookback`.
     """
 
-    def __init__(self, window: int | None, tokens: Ring) -> None:
+    def __init__(self, window: int | None, tokens: Ring, kind: Hashable = None) -> None:
+        self.kind = kind or window
         self.window, self.tokens, self.entries = window, tokens, Ring(tokens.room)
         self.state: Memory = {}
         self.inputs: Memory = {}
 
     def open(self, tokens: Tokens, step: Step, shared: dict[Hashable, Keys]) -> "Slot":
-        """Take in the step's tokens, unless a store with the same window has put them into `shared`."""
-        if self.window not in shared:
-            shared[self.window] = self._keys(tokens, step) if self.window != 0 else Keys(tokens, 0)
-        return Slot(self, shared[self.window], step)
+        """Take in the step's tokens, unless a store of the same kind has put them into `shared`."""
+        if self.kind not in shared:
+            shared[self.kind] = self.keys_for(tokens, step) if self.window != 0 else Keys(tokens, 0)
+        return Slot(self, shared[self.kind], step)
 
-    def _keys(self, tokens: Tokens, step: Step) -> Keys:
+    def keys_for(self, tokens: Tokens, step: Step) -> Keys:
         places = self.tokens.places(step)
         held = self.tokens.append({"ids": tokens.ids, "positions": tokens.positions}, places)
         times = None if places.times is None else (step.times[None], places.times[None])
-        return Keys(Tokens(held["ids"], held["positions"], tokens.rotary), self.window, times, places)
+        return Keys(Tokens(held["ids"], held["positions"], tokens.rotary), self.kind, times, places)
+
+    def append(self, memory: Memory, keys: Keys) -> Memory:
+        assert keys.places is not None
+        return self.entries.append(memory, keys.places)
+
+    def settle(self, attended: Attended, step: Step) -> None:
+        """After the layer has attended, drop what is not to be kept. A ring has already written over that."""
+
+    @property
+    def replaced(self) -> list[Memory]:
+        """The dicts whose tensors a pass replaces, and does not write into."""
+        return [self.state, self.inputs]
 
     @property
     def per_sequence(self) -> list[Tensor]:
@@ -82,9 +113,8 @@ class Slot:
 
     def append(self, memory: Memory) -> Memory:
         """Store the new tokens' memory, and return that of all of `keys`."""
-        assert self.keys.places is not None
         self.newest = memory
-        return self.store.entries.append(memory, self.keys.places)
+        return self.store.append(memory, self.keys)
 
     def look_back(self, x: Tensor, tokens: Tokens, count: int) -> tuple[Tensor, Tokens]:
         """Keep the newest `count` inputs, and return these ones behind those that were kept before."""

@@ -27,7 +27,8 @@ class Mask:
         window: The sliding window: the most keys that a query sees, itself included.
         host_positions: A CPU copy of `positions`, to find the documents without a device sync.
         times: How many tokens of its sequence came before each query, `[B or 1, T]`, and each key,
-            `[B or 1, S]`. An empty place of a cache lies in the future. None if that is a key's index.
+            `[B or 1, S]` or for each KV head `[B, G, S]`. An empty place of a cache lies in the future.
+            None if that is a key's index.
         fixed_shapes: Later passes will have the same shapes, so it pays to plan or build a kernel for them.
     """
 
@@ -63,8 +64,12 @@ class Mask:
         """Which pairs are masked, `[B or 1, 1 or H, T, S]`, or these rows and columns of that."""
         index = torch.arange(keys, device=query.device)[None]
         of_queries, of_keys = self.times or (index[:, keys - query.shape[1] :], index)
+        by_head = of_keys.ndim == 3
+        of_keys = (
+            of_keys.repeat_interleave(query.shape[2] // of_keys.shape[1], 1) if by_head else of_keys[:, None]
+        )
         # A layer may pass only its newest keys.
-        now, then = of_queries[:, None, rows, None], of_keys[:, -keys:][:, None, None, columns]
+        now, then = of_queries[:, None, rows, None], of_keys[:, :, None, -keys:][..., columns]
         hidden = then > now
         if self.window is not None:
             hidden = hidden | (then <= now - self.window)

@@ -17,6 +17,7 @@ from attention.plugins import registry
 from attention.plugins.code import reload_if_edited
 from attention.plugins.hybrid import hybrid_name, is_hybrid, names_in
 from attention.plugins.isolation import FILE_MODULE, Files, IsolatedPackage
+from attention.plugins.policies import POLICIES
 from attention.plugins.sources import files_beside, is_library
 
 # What each plugin file's module was made from. After an edit, it is run again.
@@ -47,7 +48,7 @@ def name_for(reference: str | type[Attention]) -> str:
     if "." not in reference:
         return registry.resolve(reference)[0]
     names = load_plugin(reference)
-    require(names, f"{reference} holds kernels and no attention. Pass it as `plugin`.")
+    require(names, f"{reference} holds kernels or policies, and no attention. Pass it as `plugin`.")
     require(len(names) == 1, f"{reference} holds {', '.join(names)}. Pass it as `plugin`, and name one.")
     return names[0]
 
@@ -137,7 +138,7 @@ def _names_in(module: ModuleType, reference: str) -> list[str]:
 
     names = [entry.name for entry in registry.registered() if is_inside(entry.variant)]
     require(
-        names or any(is_inside(type(backend)) for backend in BACKENDS.values()),
+        names or any(map(is_inside, [*map(type, BACKENDS.values()), *POLICIES.values()])),
         f'{reference} registers no attention. Put @register("name") above its class.',
     )
     return names

@@ -24,15 +24,17 @@ class Alibi(GroupedQueryAttention):
         qk_norm: Apply RMSNorm to each head's queries and keys.
     """
 
+    takes_gaps = True
+
     def __init__(self, spec: LayerSpec, kv_heads: int | None = None, qk_norm: bool = False) -> None:
         super().__init__(spec, spec.heads if kv_heads is None else kv_heads, qk_norm, rope_fraction=0)
 
     def score_mod(self, memory: Memory, tokens: Tokens) -> ScoreMod:
-        n = 2 ** (self.spec.heads.bit_length() - 1)
+        n, positions = 2 ** (self.spec.heads.bit_length() - 1), tokens.positions
 
         def biased(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             h = head.to(score.dtype) + 1
             h = torch.where(h <= n, h, h - n - 0.5)  # Further heads take the slopes in between.
-            return score - torch.exp2(-8 * h / n) * (query - key)
+            return score - torch.exp2(-8 * h / n) * (positions[batch, query] - positions[batch, key])
 
         return biased

@@ -25,6 +25,8 @@ class ForgettingAttention(GroupedQueryAttention):
         qk_norm: Apply RMSNorm to each head's queries and keys.
     """
 
+    takes_gaps, summed_memory = True, ("log_forget",)
+
     def __init__(self, spec: LayerSpec, kv_heads: int | None = None, qk_norm: bool = False) -> None:
         super().__init__(spec, spec.heads if kv_heads is None else kv_heads, qk_norm, rope_fraction=0)
         if spec.owns_memory:

@@ -54,7 +54,7 @@ class GroupedQueryAttention(Attention):
         norm_across_heads: With qk_norm, normalise all heads as one vector, as OLMo 2 does.
     """
 
-    keys_in_any_order = True
+    keys_in_any_order = takes_gaps = True
     # Private, since a plugin that subclasses this may use the plain names for its own purposes.
     _softcap: float | None = None
     _has_sinks = False

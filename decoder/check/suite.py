@@ -86,7 +86,7 @@ def first_failure(
     checks: Sequence[Check], architecture: Architecture, conditions: Conditions
 ) -> Result | None:
     harness = harness_for(architecture, conditions)
-    results = (_run(check, harness, {}) for check in checks)
+    results = (run_check(check, harness, {}) for check in checks)
     return next((result for result in results if result.status == "failed"), None)
 
 
@@ -105,7 +105,7 @@ def isolated() -> Iterator[None]:
 def _results(harness: Harness) -> Iterator[Result]:
     first_raised_in: dict[str, str] = {}
     for index, check in enumerate(CHECKS):
-        result = _run(check, harness, first_raised_in)
+        result = run_check(check, harness, first_raised_in)
         yield result
         if check.essential and result.status == "failed":
             for later in CHECKS[index + 1 :]:
@@ -113,7 +113,7 @@ def _results(harness: Harness) -> Iterator[Result]:
             return
 
 
-def _run(check: Check, harness: Harness, first_raised_in: dict[str, str]) -> Result:
+def run_check(check: Check, harness: Harness, first_raised_in: dict[str, str]) -> Result:
     torch.default_generator.manual_seed(0)
     error, tolerance = None, check.tolerance(harness)
     try:

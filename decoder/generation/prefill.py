@@ -27,13 +27,19 @@ class Prefill:
 
 
 @torch.no_grad()
-def prefill(decoder: Decoder, prompts: Rows, room: int, continuations: Rows | None = None) -> Prefill:
-    """Fill a cache that has `room` for more tokens. Continuations are scored, and not left in the cache."""
+def prefill(
+    decoder: Decoder, prompts: Rows, room: int, continuations: Rows | None = None, unseen: int = 0
+) -> Prefill:
+    """Fill a cache that has `room` for more tokens. Continuations are scored, and not left in the cache.
+
+    Args:
+        unseen: A policy acts on the prompts before it sees so many of their last tokens, such as a question.
+    """
     require(all(map(len, prompts)), "A prompt needs at least one token.")
     continuations = continuations or [[] for _ in prompts]
     rows = [[*prompt, *more[:-1]] for prompt, more in zip(prompts, continuations, strict=True)]
     if (trees := prefix_trees(rows, decoder)) is None:
-        states, cache = _in_rows(decoder, prompts, continuations, room)
+        states, cache = _in_rows(decoder, prompts, continuations, room, unseen)
     else:
         states, cache = _in_trees(decoder, prompts, trees, room)
 
@@ -46,19 +52,33 @@ def prefill(decoder: Decoder, prompts: Rows, room: int, continuations: Rows | No
     return Prefill(torch.stack([row[0] for row in states]), cache, nats)
 
 
-def _in_rows(decoder: Decoder, prompts: Rows, continuations: Rows, room: int) -> tuple[list[Tensor], Cache]:
+def _in_rows(
+    decoder: Decoder, prompts: Rows, continuations: Rows, room: int, unseen: int
+) -> tuple[list[Tensor], Cache]:
     """Returns each row's hidden states from its prompt's last token on, and the cache of the prompts."""
     device, (ids, positions) = decoder.head_weight.device, pad_left(prompts)
     further = max(max(map(len, continuations)) - 1, 0)
     cache = decoder.new_cache(capacity_for(decoder, ids.shape[1] + max(room, further)))
-    states = decoder.hidden(ids.to(device), positions, cache)[:, -1:]
+    first = ids.shape[1] - (unseen if cache.policy and unseen < min(map(len, prompts)) else 0)
+    states = decoder.hidden(
+        ids[:, :first].to(device), None if positions is None else positions[:, :first], cache
+    )
+    states = torch.cat([states[:, -1:], *continued(decoder, ids[:, first:].to(device), cache)], dim=1)[:, -1:]
     if further:
         # Padded on the right, where no real token sees it.
         ids = torch.tensor([[*more, *[0] * further][:further] for more in continuations], device=device)
         undo = cache.mark(further)
-        states = torch.cat([states, decoder.hidden(ids, cache=cache)], dim=1)
+        states = torch.cat([states, *continued(decoder, ids, cache)], dim=1)
         undo()
     return list(states), cache
+
+
+def continued(decoder: Decoder, ids: Tensor, cache: Cache) -> list[Tensor]:
+    """The states of more tokens. Chunks count from their start, so that padding on the right moves none."""
+    size = cache.chunk or max(ids.shape[1], 1)
+    return [
+        decoder.hidden(ids[:, start : start + size], cache=cache) for start in range(0, ids.shape[1], size)
+    ]
 
 
 def _in_trees(decoder: Decoder, prompts: Rows, trees: Trees, room: int) -> tuple[list[Tensor], Cache]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attention import require
+from decoder.generation.prefill import continued
 from decoder.generation.prefix_trees import Rows, pad_left, prefix_trees
 from decoder.loss import token_scores
 from decoder.network import Decoder
@@ -70,7 +71,7 @@ def score(decoder: Decoder, prompts: Rows, continuations: Rows) -> list[Likeliho
         states = [
             hidden[path[len(prompt) - 1 :]] for path, prompt in zip(trees.token_indices, prompts, strict=True)
         ]
-    elif repeated > WORTH_A_CACHE * sum(map(len, rows)):
+    elif decoder.cache_policy or repeated > WORTH_A_CACHE * sum(map(len, rows)):
         states = list(_after_shared_prompts(decoder, prompts, continuations))
     else:
         hidden = decoder.hidden(_pad_right(rows).to(device))
@@ -94,12 +95,12 @@ def _after_shared_prompts(decoder: Decoder, prompts: Rows, continuations: Rows) 
     numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     rows = torch.tensor([numbers[tuple(prompt)] for prompt in prompts], device=device)
     ids, positions = pad_left(list(numbers))
-    if not further.shape[1]:
+    if not further.shape[1] and not decoder.cache_policy:
         return decoder.hidden(ids.to(device), positions)[rows, -1:]
     cache = decoder.new_cache(ids.shape[1] + further.shape[1])
     last = decoder.hidden(ids.to(device), positions, cache)[rows, -1:]
     cache.select(rows)
-    return torch.cat([last, decoder.hidden(further.to(device), cache=cache)], dim=1)
+    return torch.cat([last, *continued(decoder, further.to(device), cache)], dim=1)
 
 
 def _pad_right(rows: Sequence[Sequence[int]]) -> Tensor:

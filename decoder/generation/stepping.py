@@ -83,8 +83,8 @@ def compile_decoding(decoder: Decoder, **options: Any) -> None:
 
 
 def runs_static(decoder: Decoder, cache: Cache) -> bool:
-    """Such a step neither grows a tensor, nor refuses too long a sequence, nor runs an analysis."""
-    if not _prefers_static(decoder, cache.capacity) or decoder.analyses:
+    """Such a step neither replaces a tensor, nor refuses too long a sequence, nor runs an analysis."""
+    if not _prefers_static(decoder, cache.capacity) or decoder.analyses or cache.policy:
         return False
     least = max(1, *(block.attention.lookback for block in decoder.blocks))
     return least <= cache.length < (decoder.architecture.shape.learned_positions or math.inf)

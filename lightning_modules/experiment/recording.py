@@ -44,6 +44,7 @@ def record_without_inputs(experiment: Experiment) -> Record:
     rounding = config.with_role(Role.ROUNDING)
     classes = [config.model_class, config.data_class, *_classes_in([*settings.values(), *rounding.values()])]
     classes += [type(BACKENDS[kernel])] if (kernel := experiment.model.kernel) in BACKENDS else []
+    classes += policy.kinds if (policy := getattr(experiment.model, "cache_policy", None)) else []
     code: dict[str, str | None] = (
         {PLUGIN: origin.digest} if (origin := origin_of(experiment.attention)) else {}
     )

@@ -61,11 +61,12 @@ def complete(
     batch_size: int = 32,
     scored: Sequence[Sequence[int]] | None = None,
     until: Until | None = None,
+    unseen: int = 0,
 ) -> list[Completion]:
     """Continue prompts, given as text or ids, in batches of similar length. The result is in their order.
 
     `scored` gives a continuation of each prompt as ids. Its loss is returned in `Completion.nats`.
-    `until` can end a continuation where no stop string would.
+    `until` can end a continuation where no stop string would. `unseen` is that of `prefill`.
     """
     require(not isinstance(prompts, str), "`prompts` is a list. Put a single prompt in brackets.")
     require(batch_size > 0, f"`batch_size` must be positive, not {batch_size}.")
@@ -78,7 +79,7 @@ def complete(
     for first in range(0, len(order), batch_size):
         batch = order[first : first + batch_size]
         given = scored and [scored[index] for index in batch]
-        start = prefill(decoder, [ids[index] for index in batch], max(max_new_tokens - 1, 0), given)
+        start = prefill(decoder, [ids[index] for index in batch], max(max_new_tokens - 1, 0), given, unseen)
         for index, nats in zip(batch, start.nats, strict=True):
             completions[index].nats = nats
         for _ in generate_ids(decoder, ids, max_new_tokens, sampling, indices=batch, start=start, **limits):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
-from pandas import DataFrame
+from pandas import DataFrame, concat
 
 from lightning_modules.reporting.figures import literal, new_figure, save_figure
 from studies.style import Styles, dodged, line_styles, log_axis, side_legend, with_bars
@@ -19,14 +19,15 @@ SPEED = ["tokens_per_second", "tokens_per_second_low", "tokens_per_second_high"]
 
 def draw(training: DataFrame, decoding: DataFrame, folder: Path, given: Styles | None = None) -> Path:
     figure, (first, *others) = new_figure(2, size=(5.0, 3.3), rows=2)
-    usual = line_styles(dict(zip(training["label"], training["attention"], strict=True)))
-    styles = {label: (given or usual)[label] for label in usual}
+    lines = concat([training, decoding])
+    usual = line_styles(dict(zip(lines["label"], lines["attention"], strict=True)))
+    styles = usual | (given or {})
     speed, low, high = (training[key] for key in SPEED)
     bars = first.barh(
-        [literal(label) for label in styles],
+        [literal(label) for label in training["label"]],
         speed,
         xerr=(speed - low, high - speed),
-        color=[style["color"] for style in styles.values()],
+        color=[styles[label]["color"] for label in training["label"]],
         ecolor="gray",
     )
     first.bar_label(bars, [f" {size / 1e6:,.0f} MB" for size in training["peak_bytes"]], fontsize=8)
@@ -38,7 +39,7 @@ def draw(training: DataFrame, decoding: DataFrame, folder: Path, given: Styles |
     for axes, (key, name) in zip(others, PANELS.items(), strict=True):
         unit = 1e6 if key.endswith("bytes") else 1
         for place, (label, part) in enumerate(decoding.groupby("label", sort=False)):
-            style, contexts, shifted = styles[str(label)], part["context"], dodged(axes, place, len(styles))
+            style, contexts, shifted = styles[str(label)], part["context"], dodged(axes, place, len(usual))
             ends = {end: part.get(f"{key}_{end}", part[key]) for end in ("low", "high")}
             spreads = DataFrame({"mean": part[key]} | ends) / unit
             with_bars(axes, contexts, spreads, shifted, label=literal(str(label)), **style)

@@ -12,8 +12,10 @@ import torch
 from pandas import DataFrame
 
 from attention import require
+from attention.plugins.policies import FULL, policies_of
 from datamodules.progress import progress
 from decoder import compile_decoding
+from decoder.check.policies import require_policies
 from lightning_modules.callbacks.training_log import peak_flops
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.publishing import publishing
@@ -38,6 +40,7 @@ class Bench:
         repeats: How often each is timed. They take turns, so that a drift in the machine's speed hits all.
         device: By default the GPU, if there is one.
         compile_decoding: Time the compiled decoding step, as `generate --compile` runs it.
+        kv_cache: Cache policies to time decoding under, beside the full cache.
     """
 
     contexts: Sequence[int] = (128, 512, 2048)
@@ -45,12 +48,14 @@ class Bench:
     repeats: int = 5
     device: str = field(default_factory=best_device)
     compile_decoding: bool = False
+    kv_cache: Any = None
 
     def __post_init__(self) -> None:
         require(
             self.contexts and min(*self.contexts, self.decode_batch, self.repeats) > 0,
             "`contexts`, `decode_batch` and `repeats` take positive numbers.",
         )
+        require(not (self.kv_cache and self.compile_decoding), "A step under `kv_cache` cannot be compiled.")
 
 
 def run_bench(experiments: dict[str, Experiment], bench: Bench, folder: Path) -> dict[str, Any]:
@@ -59,6 +64,7 @@ def run_bench(experiments: dict[str, Experiment], bench: Bench, folder: Path) ->
     run.require_unused_or("decoding")
     for experiment in experiments.values():
         _require_runnable(experiment, device)
+        require_policies(experiment.model.architecture, policies_of(bench.kv_cache), skip_check=True)
     with run.lock(), publishing(folder) as draft:
         tables, too_large = _take_turns(experiments, bench)
         advice = "Lower `data.batch_size`, `contexts` or `decode_batch`."
@@ -95,7 +101,8 @@ def _take_turns(experiments: dict[str, Experiment], bench: Bench) -> tuple[dict[
         }
         try:
             for table, row in _one_turn(experiment, bench, memory=turn == 0 or label in too_large):
-                turns[table, label, row["context"]].append(names | row)
+                own = label if row.get("kv_cache", FULL) == FULL else f"{label}, {row['kv_cache']}"
+                turns[table, own, row["context"]].append(names | row | {"label": own})
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -116,8 +123,10 @@ def _one_turn(experiment: Experiment, bench: Bench, memory: bool) -> Iterator[tu
     if bench.compile_decoding:
         torch.compiler.reset()  # Or the variants together would reach the limit of recompilations.
         compile_decoding(decoder)
-    for context in sorted(set(bench.contexts)):
-        yield "decoding", measure.decoding(decoder, bench.decode_batch, context, memory)
+    for policy, context in product([None, *policies_of(bench.kv_cache)], sorted(set(bench.contexts))):
+        decoder.cache_policy = policy
+        row = measure.decoding(decoder, bench.decode_batch, context, memory)
+        yield "decoding", row | {"kv_cache": policy.label if policy else FULL}
 
 
 def _merged(turns: list[Row]) -> Row:

@@ -4,21 +4,25 @@ Filler hides a sentence that gives a key a number. The model then continues the 
 if the number is in what it writes. With several needles, the others have other keys.
 """
 
+import math
 import random
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, groupby, islice
+from statistics import fmean
+from typing import Any
 
 from attention import require
 from datamodules import Tokenizer
 from datamodules.cache import digest
 from datamodules.progress import progress
+from datamodules.tokenizer.escaping import encode_continuation
 from decoder.generation.scoring import batches_of
 from lightning_modules.inference.completion import complete, encode_prompt
 from studies.evaluation.settings import NEEDLES, Evaluation
 from studies.evaluation.task import LoadedModel, Score, TaskResult
-from studies.statistics import share_interval
+from studies.statistics import mean_interval, share_interval
 
 FILLER = (
     "The river is wide.",
@@ -49,9 +53,12 @@ class Haystack:
 
 @dataclass(frozen=True)
 class Needles:
+    """`questions` has the tokens of each prompt's question, if a cache policy is not to see those, else 0."""
+
     task: str
     haystacks: list[Haystack]
     prompts: list[list[int]]
+    questions: list[int]
 
     @classmethod
     def of(
@@ -65,24 +72,36 @@ class Needles:
             made = [_haystack(tokenizers, NEEDLES[task], length, trial) for trial in numbers]
             haystacks += filter(None, made) if all(made) else []
         require(haystacks, f"The task {task} does not fit {context} tokens. Raise `context`.")
-        return [
-            cls(task, haystacks, [encode_prompt(one, stack.text) for stack in haystacks])
-            for one in tokenizers
-        ]
+        found = []
+        for tokenizer in tokenizers:
+            prompts = [encode_prompt(tokenizer, stack.text) for stack in haystacks]
+            hidden = [stack.text[stack.text.rindex("\n") :] * settings.hide_question for stack in haystacks]
+            found.append(
+                cls(task, haystacks, prompts, [len(encode_continuation(one, tokenizer)) for one in hidden])
+            )
+        return found
 
     def __call__(self, model: LoadedModel) -> list[TaskResult]:
-        def write(batch: Sequence[int]) -> list[str]:
-            asked = [self.prompts[index] for index in batch]
-            return [
-                one.text
-                for one in complete(model.decoder, model.tokenizer, asked, NEW_TOKENS, batch_size=len(batch))
-            ]
+        def write(batch: Sequence[int]) -> list[tuple[str, float]]:
+            asked, golds = ([rows[index] for index in batch] for rows in (self.prompts, answers))
+            options: dict[str, Any] = {
+                "batch_size": len(batch),
+                "scored": golds,
+                "unseen": self.questions[batch[0]],
+            }
+            written = complete(model.decoder, model.tokenizer, asked, NEW_TOKENS, **options)
+            return [(one.text, -one.nats / len(gold)) for one, gold in zip(written, golds, strict=True)]
 
-        batches = batches_of(self.prompts, [()] * len(self.prompts), model.batch_tokens)
-        samples = [
+        answers = [encode_continuation(f" {one.number}", model.tokenizer) for one in self.haystacks]
+        batches = (
+            [index for index in batch if self.questions[index] == size]
+            for batch in batches_of(self.prompts, [()] * len(self.prompts), model.batch_tokens)
+            for size in sorted({self.questions[index] for index in batch})
+        )
+        samples: list[dict[str, Any]] = [
             {"length": one.length, "depth": one.depth, "prompt_tokens": len(ids), "number": one.number}
-            | {"prediction": text, "correct": one.number in text}
-            for one, ids, text in zip(
+            | {"prediction": text, "correct": one.number in text, "log_probability": likelihood}
+            for one, ids, (text, likelihood) in zip(
                 self.haystacks, self.prompts, model.in_batches(self.task, batches, write), strict=True
             )
         ]
@@ -96,10 +115,15 @@ class Needles:
         score = Score(
             "accuracy", sum(right) / len(right), share_interval(right), True, terms=list(map(float, right))
         )
-        posed = digest([self.task, [(one.length, one.depth, one.number) for one in self.haystacks]])
+        each = [float(row["log_probability"]) for row in samples]
+        likely = Score("log_probability", fmean(each), mean_interval(each, (-math.inf, 0)), True, True, each)
+        stacks = [(one.length, one.depth, one.number) for one in self.haystacks]
+        posed = digest([self.task, stacks, *["question hidden"] * any(self.questions)])
         details = {"trained_context": model.context, "lengths": lengths}
         return [
-            TaskResult(self.task, len(samples), posed, self.haystacks[-1].length, [score], details, samples)
+            TaskResult(
+                self.task, len(samples), posed, self.haystacks[-1].length, [score, likely], details, samples
+            )
         ]
 
 

@@ -98,7 +98,8 @@ class LossByPosition:
         decoder = model.decoder
         targets = torch.from_numpy(self.rows[list(batch)]).to(decoder.head_weight.device)
         inputs = torch.cat([targets.new_tensor(self.opening).expand(len(batch), -1), targets[:, :-1]], dim=1)
-        hidden = decoder.hidden(inputs)[:, len(self.opening) - 1 :]
+        cache = decoder.new_cache(inputs.shape[1]) if decoder.cache_policy else None
+        hidden = decoder.hidden(inputs, cache=cache)[:, len(self.opening) - 1 :]
         losses = decoder.token_losses(hidden.flatten(0, 1), targets.flatten())
         return losses.view_as(targets).double().cpu().numpy()
 

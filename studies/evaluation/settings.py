@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from attention import require
+from attention.plugins.policies import Policy, policies_of, with_controls
 from lightning_modules.checkpoints.dtype import DType
 
 POSITION = "position"
@@ -34,6 +35,10 @@ class Evaluation:
         dtype: The type of the weights. By default float32 on a CPU, and on a GPU the one trained in.
         metadata: Arguments for the harness's tasks that make their own examples, as JSON.
         confirm_run_unsafe_code: Allow the harness's tasks that run the code which a model writes.
+        kv_cache: Cache policies: a list of them, or a mapping whose name and arguments may be lists. The full
+            cache and a random eviction are added.
+        hide_question: A policy acts on a haystack before it sees the question.
+        model: Settings of the models that need no weights, such as window and shape.rope_factor.
     """
 
     tasks: Sequence[str]
@@ -46,6 +51,9 @@ class Evaluation:
     dtype: DType | None = None
     metadata: dict[str, Any] | None = None
     confirm_run_unsafe_code: bool = False
+    kv_cache: Any = None
+    hide_question: bool = False
+    model: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name in ("tasks", "include_path"):
@@ -71,6 +79,8 @@ class Evaluation:
         require(self.dtype in (None, *get_args(DType)), f"`dtype` is one of {', '.join(get_args(DType))}.")
         require(isinstance(self.metadata, dict | None), f"`metadata` is a mapping, not {self.metadata!r}.")
         require(type(self.confirm_run_unsafe_code) is bool, "`confirm_run_unsafe_code` is true or false.")
+        require(type(self.hide_question) is bool, "`hide_question` is true or false.")
+        require(isinstance(self.model, dict | None), f"`model` is a mapping of settings, not {self.model!r}.")
         require(
             (self.limit or 0) <= MAX_NEEDLES or NEEDLES.keys().isdisjoint(self.tasks),
             f"For needles, `limit` is how many are made at each length, and can be {MAX_NEEDLES:,} at most.",
@@ -81,6 +91,11 @@ class Evaluation:
             require(
                 Path(folder).expanduser().is_dir(), f"`include_path` takes folders, and {folder} is none."
             )
+
+    @property
+    def policies(self) -> list[Policy | None]:
+        """None is the full cache."""
+        return with_controls(policies_of(self.kv_cache))
 
     @property
     def qa_sets(self) -> list[str]:

@@ -2,24 +2,29 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas
+import torch
 
+from attention.plugins.policies import FULL, Policy
 from datamodules.io.atomic import write_text
+from decoder import Decoder, describe
 from decoder.check.gate import BATCHED_DECODING, BATCHES
+from decoder.check.policies import require_policies
 from lightning_modules.distributed.launch import launch
 from lightning_modules.experiment.publishing import publishing
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.hardware.matmul import matmul_library, using_library
 from lightning_modules.migrations.texts import whole_history
 from lightning_modules.models import StoredModel, open_model
-from lightning_modules.records.caveats import UNCHECKED, Caveats, footnote, other_tokens
+from lightning_modules.records.caveats import UNCHECKED, Caveats, footnote, other_tokens, unchecked
 from lightning_modules.reporting.figures import write_csv
 from lightning_modules.settings.run_text import held_out_corpus
+from studies.evaluation.against_bytes import draw_against_bytes, panels_of
 from studies.evaluation.examples import Examinee, pose
 from studies.evaluation.figures import draw_needles, draw_position
 from studies.evaluation.pairing import paired_interval
@@ -31,11 +36,34 @@ SAMPLES, SCORES = "samples.jsonl", "scores.csv"
 SCORE_KEYS = ("metric", "value", "ci95", "higher_is_better")
 COLUMNS = (
     *("model", "task", "metric", "value", "higher_is_better", "examples", "low", "high"),
-    *("delta", "delta_low", "delta_high", "context", "dtype", "caveats"),
+    *("delta", "delta_low", "delta_high", "context", "dtype", "caveats", "kv_cache", "cache_bytes"),
 )
 BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 
-Results = dict[str, list[TaskResult]]
+
+@dataclass(frozen=True)
+class Line:
+    """One model under one policy.
+
+    Attributes:
+        cache_bytes: What its cache holds for one sequence, by the contexts of its results.
+    """
+
+    model: str
+    policy: Policy | None
+    results: list[TaskResult]
+    cache_bytes: dict[int, int]
+
+    @property
+    def name(self) -> str:
+        return self.model if self.policy is None else f"{self.model}, {self.policy.label}"
+
+    @property
+    def about(self) -> Row:
+        return {"model": self.model, "kv_cache": self.policy.label if self.policy else FULL}
+
+
+Results = list[Line]
 
 
 def evaluate_models(
@@ -59,25 +87,33 @@ def evaluate_models(
     """
     run = RunFolder(folder)
     run.require_unused_or("scores")
-    models = {reference: open_model(reference) for reference in dict.fromkeys(references)}
-    checks = BATCHES + (BATCHED_DECODING if set(settings.tasks) != {POSITION} else ())
+    models = {name: open_model(name).changed(settings.model) for name in dict.fromkeys(references)}
+    policies = settings.policies
+    checks = BATCHES + (BATCHED_DECODING if set(settings.tasks) != {POSITION} or any(policies) else ())
     found = {name: model.check(checks, skip_check) for name, model in models.items()}
+    for model in models.values():
+        require_policies(model.architecture, list(filter(None, policies)), skip_check)
     examples = pose(settings, {name: _examinee(model, context) for name, model in models.items()})
     fabric, dtypes = launch(device, devices), {}
 
     def measure() -> Results:
-        results: Results = {}
+        results: Results = []
         size = settings.batch_tokens or BATCH_TOKENS[fabric.device.type]
         for name, stored in models.items():
             ranks = fabric.global_rank, fabric.world_size
             decoder = stored.load(fabric.device, dtype=settings.dtype)
-            model = LoadedModel(
-                name, decoder, stored.tokenizer, examples.context, size, *ranks, stored.source_files
-            )
             dtypes[name] = str(decoder.head_weight.dtype).removeprefix("torch.")
-            with using_library(matmul_library(fabric.device)):
-                results[name] = [result for work in examples.works[name] for result in work(model)]
-            del model, decoder  # Before the next one is loaded.
+            for policy in policies:
+                decoder.cache_policy, line = policy, Line(name, policy, [], {})
+                about = stored.tokenizer, examples.context, size, *ranks, stored.source_files
+                with using_library(matmul_library(fabric.device)):
+                    for work in examples.works[name]:
+                        line.results.extend(work(LoadedModel(line.name, decoder, *about)))
+                    line.cache_bytes.update(
+                        {n: _held(decoder, n) for n in {one.context for one in line.results}}
+                    )
+                results.append(line)
+            del decoder  # Before the next one is loaded.
         return results
 
     if not fabric.is_global_zero:
@@ -86,29 +122,37 @@ def evaluate_models(
     with run.lock():
         results = measure()
         with publishing(folder) as draft:
-            scores = _scores(results, models, dtypes, found)
+            scores = _scores(results, models, dtypes, found, skip_check)
             facts = {
                 "text": examples.text,
                 "trained_context": examples.context,
                 "settings": asdict(settings),
                 "dtypes": dtypes,
-                "check_skipped": any(UNCHECKED in one for one in found.values()),
+                "check_skipped": any(UNCHECKED in row["caveats"] for row in scores),
                 "world_size": fabric.world_size,
             }
             summary = draft.run.write_summary(_write(results, scores, draft.path) | facts, fabric.device)
             with draft.drawing("The evaluation's figures"):
-                attentions = {name: one.architecture.attention.name for name, one in models.items()}
-                _draw(
-                    results if figures else {},
-                    attentions,
-                    draft.path,
-                    footnote(
-                        (row["model"], row["caveats"])
-                        for row in scores
-                        if row["task"] in (POSITION, *NEEDLES)
-                    ),
-                )
+                attentions = {one.name: models[one.model].architecture.attention.name for one in results}
+                shown = (row for row in scores if row["task"] in (POSITION, *NEEDLES))
+                caveats = footnote((row["model"], row["caveats"]) for row in shown)
+                _draw(results if figures else [], attentions, draft.path, caveats)
+                if figures and not (numbers := panels_of(scores)).empty:
+                    draw_against_bytes(numbers, draft.path, caveats)
     return summary
+
+
+@torch.no_grad()
+def _held(decoder: Decoder, context: int) -> int:
+    """The bytes of a cache that one sequence has filled. A policy's are measured, and the others counted."""
+    if decoder.cache_policy is None:
+        size = describe(decoder.architecture, context)
+        return size.cache_bytes if decoder.head_weight.itemsize == 4 else size.cache_bytes_16bit
+    cache, eviction = decoder.new_cache(context), decoder.cache_policy.eviction
+    # Under an eviction it stops growing at the budget.
+    length = min(context, eviction.budget + decoder.cache_policy.chunk) if eviction else context
+    decoder.hidden(torch.zeros(1, length, dtype=torch.long, device=decoder.head_weight.device), cache=cache)
+    return cache.nbytes
 
 
 def _examinee(model: StoredModel, context: int | None) -> Examinee:
@@ -127,34 +171,41 @@ def _scores(
     models: Mapping[str, StoredModel],
     dtypes: Mapping[str, str],
     found: Mapping[str, Caveats],
+    skip_check: bool,
 ) -> list[Row]:
     """Each with its record: digests of the model and the examples, the context, the type and the caveats."""
-    rows, first = [], next(iter(models))
-    firsts = {(one.task, score.metric): score for one in results[first] for score in one.scores}
-    for name, model in models.items():
-        weights = model.digest()
-        other = other_tokens(first) if model.tokenizer.digest() != models[first].tokenizer.digest() else {}
-        for result, score in ((one, score) for one in results[name] for score in one.scores):
+    rows, first, weights = [], results[0].model, {name: model.digest() for name, model in models.items()}
+    firsts = {(one.task, score.metric): score for one in results[0].results for score in one.scores}
+    for line in results:
+        name, policy = line.model, line.policy
+        other = (
+            other_tokens(first) if models[name].tokenizer.digest() != models[first].tokenizer.digest() else {}
+        )
+        code = policy.plugin_digests if policy else []
+        record = {"model_digest": weights[name], "policy": policy and policy.to_dict() | {"digests": code}}
+        for result, score in ((one, score) for one in line.results for score in one.scores):
             unlike = other if score.per_token else {}
-            row = {"model": name, "task": result.task} | {key: getattr(score, key) for key in SCORE_KEYS}
+            row = line.about | {"task": result.task} | {key: getattr(score, key) for key in SCORE_KEYS}
             row |= {"examples": result.examples, "context": result.context, "dtype": dtypes[name]}
-            theirs = None if name == first or unlike else firsts.get((result.task, score.metric))
+            theirs = None if line is results[0] or unlike else firsts.get((result.task, score.metric))
             row["delta"] = theirs and score.value - theirs.value
             row["delta_ci95"] = theirs and paired_interval(score, theirs)
-            row["caveats"] = found[name] | result.caveats | unlike
-            rows.append(row | {"digest": result.digest, "model_digest": weights})
+            row["caveats"] = found[name] | unchecked(skip_check and bool(code)) | result.caveats | unlike
+            rows.append(
+                row | {"cache_bytes": line.cache_bytes[result.context], "digest": result.digest} | record
+            )
     return rows
 
 
 def _write(results: Results, scores: list[Row], folder: Path) -> dict[str, Any]:
-    nested: dict[str, dict[str, Row]] = {name: {} for name in results}
+    nested: dict[str, dict[str, Row]] = {line.name: {} for line in results}
     lines = []
-    for name, result in ((name, result) for name, tasks in results.items() for result in tasks):
+    for line, result in ((one, result) for one in results for result in one.results):
         entry = Row(examples=result.examples)
         for score in result.scores:
             entry |= {score.metric: score.value, f"{score.metric}_ci95": score.ci95}
-        nested[name][result.task] = entry | result.details
-        about = {"model": name, "task": result.task}
+        nested[line.name][result.task] = entry | result.details
+        about = line.about | {"task": result.task}
         lines += [json.dumps(about | sample, default=_plain) + "\n" for sample in result.samples]
     write_text(folder / SAMPLES, "".join(lines))
     table = pandas.DataFrame(
@@ -179,7 +230,7 @@ def _bounds(interval: Sequence[float] | None, prefix: str = "") -> Row:
 
 def _draw(results: Results, attentions: Mapping[str, str], folder: Path, caveats: str) -> None:
     positions, needles = [], []
-    for name, result in ((name, result) for name, tasks in results.items() for result in tasks):
+    for name, result in ((line.name, result) for line in results for result in line.results):
         about = {"line": name, "trained_context": result.details.get("trained_context")}
         for one in result.details["bins"] if result.task == POSITION else ():
             place = {"start": one["start"], "end": one["end"], "quantity": "loss (nats per token)"}

@@ -1,5 +1,6 @@
 """`evaluate`: each run's loss by position, needles, questions and harness tasks."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
@@ -14,11 +15,13 @@ from attention import require
 from datamodules import Corpus, DataError
 from datamodules.cache import digest, file_digest
 from datamodules.io.files import find_files
+from decoder.check.policies import require_policies
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import FAILED, state_of
 from lightning_modules.settings.plain import as_list, flatten
 from studies.evaluation import Evaluation, evaluate_models
+from studies.evaluation.against_bytes import FIGURE, draw_against_bytes, panels_of
 from studies.evaluation.examples import Examinee, pose
 from studies.evaluation.figures import draw_needles, draw_position
 from studies.evaluation.settings import NEEDLES, POSITION
@@ -72,6 +75,12 @@ class Evaluate(Measurement):
         if folder is None:
             return self.added_to(plan)
         evaluation = Evaluation(**self.settings["evaluation"])
+        for architecture in {
+            repr(one.model.architecture): one.model.architecture for one in experiments
+        }.values():
+            require_policies(
+                architecture, list(filter(None, evaluation.policies)), experiments[0].run.skip_check
+            )
         contexts = {one.model.longest_context for one in experiments}
         for one in {
             repr([point.record.inputs, one.model.architecture.shape.learned_positions]): one
@@ -88,17 +97,22 @@ class Evaluate(Measurement):
             yield Scoring(where, self.settings["evaluation"], self.settings["context"])
 
     def findings(self, results: SweepResults) -> Findings:
-        scores, tasks, problems = RunScores(), Tasks(), []
+        scores, tasks, problems, rows = RunScores(), Tasks(), [], []
         for one, seed in [(point, seed) for point in results.points for seed in point.summaries]:
             folder = RunFolder(results.folder / one.point.runs[seed] / self.settings["folder"])
             if not (state := state_of(folder)).has_result:
                 problems.append((one.point.label, str(seed), f"evaluation {state.name}", state.reason))
                 continue
             summary = folder.read_summary()
-            (tasks[one, seed],) = summary["results"].values()
-            scores[one, seed] = {f"{row['task']} {row['metric']}": _score(row) for row in summary["scores"]}
+            tasks[one, seed] = next(iter(summary["results"].values()))  # Those of the full cache.
+            scores[one, seed] = {_name(row): _score(row) for row in summary["scores"]}
+            rows += [row | {"model": one.point.label} for row in summary["scores"]]
         failed = any(row[2].endswith(FAILED) for row in problems)
-        return Findings([_length(results, tasks, scores)], problems=problems, failed=failed, scores=scores)
+        sections = [_length(results, tasks, scores)]
+        if any(row.get("policy") for row in rows) and not (numbers := panels_of(_over_all_seeds(rows))).empty:
+            figures = results.drawn(FIGURE, draw_against_bytes, numbers, results.draft.path, results.footnote)
+            sections.append(Section("Cache policies", [BANDS], list(figures)))
+        return Findings(sections, problems=problems, failed=failed, scores=scores)
 
 
 MEASUREMENT = Evaluate
@@ -112,10 +126,12 @@ def _examinee(experiment: Experiment, context: int) -> Examinee:
 
 def _identity(evaluation: Evaluation) -> list[object]:
     """Its settings, with the content of each file in place of its name."""
-    optional = ("dtype", "metadata", "confirm_run_unsafe_code")
+    optional = ("dtype", "metadata", "confirm_run_unsafe_code", "kv_cache", "hide_question", "model")
     settings = {key: value for key, value in asdict(evaluation).items() if key not in optional or value}
     settings |= {"tasks": [task.partition("=")[0] for task in evaluation.tasks], "include_path": []}
     settings |= {"text": evaluation.text and Corpus(evaluation.text).source_digest(), "batch_tokens": None}
+    if policies := [[one.to_dict(), one.plugin_digests] for one in evaluation.policies if one]:
+        settings["kv_cache"] = policies
     # Scores on only the first passage of each document would not pair with these.
     settings |= {"passages": "all"} if POSITION in evaluation.tasks else {}
     folders = [Path(name).expanduser() for name in evaluation.include_path]
@@ -143,6 +159,19 @@ def _data_files(task: Path) -> list[str]:
             for name in as_list(value)
         ]
     return []
+
+
+def _name(row: dict[str, Any]) -> str:
+    return f"{row['task']} {row['metric']}" + (f", {row['kv_cache']}" if row.get("policy") else "")
+
+
+def _over_all_seeds(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    seeds = defaultdict(list)
+    for row in (row for row in rows if row["value"] is not None):
+        seeds[row["model"], _name(row), row["digest"]].append(row)
+    for alike in seeds.values():
+        values = [row["value"] for row in alike]
+        yield alike[0] | {"value": float(np.mean(values)), "ci95": mean_interval(values, UNLIMITED)}
 
 
 def _score(row: dict[str, Any]) -> RunScore:

@@ -1,6 +1,7 @@
 import math
 import socket
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,7 @@ def test_a_run_leaves_its_folder_and_ends_with_a_table(lightning, tiny, rendered
     assert "CUDA" in found["kernel_reason"]
     assert found["tokens_per_second"] > 0
     assert found["params_total"] == sum(tensor.numel() for tensor in weights(folder).values())
-    assert found["versions"]["torch"] == torch.__version__
+    assert found["versions"]["torch"] == metadata.version("torch")
     assert {"train_loss", "lr", "grad_norm", "tokens", "tokens_per_second", "val_bpb"} <= set(
         metrics(folder)[-1]
     )

@@ -49,7 +49,7 @@ def ids(rows, length):
 
 def test_the_norm_keeps_bf16(cuda_autocast):
     x = torch.empty(2, 8, dtype=torch.bfloat16, device="cuda")
-    assert nn.RMSNorm(8, device="cuda")(x).dtype == torch.float32
+    assert nn.LayerNorm(8, device="cuda")(x).dtype == torch.float32
     assert RMSNorm(8, device="cuda")(x).dtype == torch.bfloat16
 
 

@@ -14,9 +14,10 @@ def test_entropy_and_largest_logit_are_those_of_the_weights(tiny, trained, monke
     data = Experiment(tiny).datamodule
     data.setup("validate")
     batch, seen, softmax = next(iter(data.val_dataloader())), [], operation.softmax
+    decoder, _ = load_model(run, kernel="eager")
     monkeypatch.setattr(operation, "softmax", lambda logits, _: seen.append(logits) or softmax(logits))
     with torch.no_grad():
-        load_model(run, kernel="eager")[0](batch["inputs"][:1], batch["positions"][:1])
+        decoder(batch["inputs"][:1], batch["positions"][:1])
     logged = metrics(run)[-1]
     assert len(seen) == 2
     for layer, logits in enumerate(seen):
