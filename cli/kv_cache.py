@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from attention import require
-from attention.plugins.policies import Policy, policies_of
+from attention.plugins.policies import Policy, from_label, policies_of
 from cli.parsing import CommandParser
 from lightning_modules.settings.config_files import parse_yaml
 
@@ -30,7 +30,7 @@ def take(
             if not equals:
                 continue
         elif open_flag and not argument.startswith("--"):
-            value = argument
+            value, equals = argument, ""
         else:
             others.append(argument)
             open_flag = None
@@ -45,9 +45,10 @@ def take(
 
 
 def policies(given: dict[str, list[Any]]) -> list[Policy]:
-    """Once the plugins are loaded. A name may also be a mapping with arguments of its own."""
+    """Once the plugins are loaded. A name may also be a label or a mapping with arguments of its own."""
     names = given.get("name", [])
     shared = {key: values for key, values in given.items() if key != "name"}
+    names = [from_label(name) if isinstance(name, str) and " " in name else name for name in names]
     plain = [name for name in names if not isinstance(name, dict)]
     whole = [shared | name for name in names if isinstance(name, dict)]
     return policies_of([shared | {"name": plain}] * bool(plain or (shared and not whole)) + whole)

@@ -77,7 +77,7 @@ class Policy:
         require(
             isinstance(value, str | Mapping), f"`kv_cache` is one name, or a mapping with a name: {value!r}."
         )
-        given = _from_label(value) if isinstance(value, str) else dict(value)
+        given = from_label(value) if isinstance(value, str) else dict(value)
         kinds = _kinds(given.pop("name", None))
         name, known = "+".join(kinds) or FULL, _arguments(kinds)
         for key, one in given.items():
@@ -170,7 +170,7 @@ def policies_of(value: Any) -> list[Policy]:
     """Each combination, where a name or an argument is a list. An argument goes to those that take it."""
     found: dict[str, Policy] = {}
     for entry in value if isinstance(value, list) else [value] * (value is not None):
-        given = dict(entry) if isinstance(entry, Mapping) else _from_label(str(entry))
+        given = dict(entry) if isinstance(entry, Mapping) else from_label(str(entry))
         axes = {key: one if isinstance(one, list) else [one] for key, one in given.items()}
         names = [(name, _arguments(_kinds(name))) for name in axes.pop("name", None) or [None]]
         unknown = [key for key in axes if not any(key in known for _, known in names)]
@@ -197,7 +197,7 @@ def with_controls(policies: Sequence[Policy]) -> list[Policy | None]:
     return [None, *policies, *map(Policy.parse, controls)]
 
 
-def _from_label(label: str) -> dict[str, Any]:
+def from_label(label: str) -> dict[str, Any]:
     name, *pairs = re.split(r"\s+(?=\w+=)", label.strip())
     try:
         return {"name": name} | {

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas
 import pytest
 
+from cli.kv_cache import take
 from tests.questions import facts, write_jsonl
 from tests.runs import stories, summary
 from tests.studies.sweep.files import written
@@ -41,6 +42,7 @@ def test_evaluate_adds_the_full_cache_and_a_control_and_report_joins_folders(
     lightning, run, trained, position
 ):
     policies = ["--kv_cache", "h2o", "streaming", "--kv_cache.budget", "8", "48", "--kv_cache.chunk=4"]
+    assert take(["--kv_cache", "h2o budget=8", "kivi bits=2"], several=True)[1] == []
     lightning("evaluate", run, *position, *policies, "--run_dir=a")
     scores = pandas.read_csv("a/scores.csv").query("metric == 'loss_within'").set_index("kv_cache")
     names = [f"{name} budget={n} chunk=4" for name in ("h2o", "streaming", "random") for n in (8, 48)]
