@@ -2,9 +2,10 @@
 
 from attention import policies as policies
 from attention import variants as variants
-from attention.base import Attention, Context
+from attention.base import Attention
 from attention.cache import Cache, Memory
 from attention.cache.eviction import Eviction, Seen
+from attention.context import Context
 from attention.convolution import ShortConv
 from attention.errors import ConfigError, PluginError, require
 from attention.kernels import Kernel, Mask, ScoreMod, register_kernel
@@ -18,6 +19,7 @@ from attention.precision import at_least_fp32
 from attention.rebuilding import decode_in_blocks
 from attention.recurrent import Recurrent
 from attention.rotary import Rotary, Yarn
+from attention.sparse.selection import Selection
 from attention.spec import LayerSpec
 from attention.teacher import Teacher
 from attention.tokens import Tokens
@@ -40,6 +42,7 @@ __all__ = [
     "Rotary",
     "ScoreMod",
     "Seen",
+    "Selection",
     "ShortConv",
     "Teacher",
     "Tokens",

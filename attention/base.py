@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from attention.cache import Memory, Slot, length_of
+from attention.cache import Memory, length_of
 from attention.cache.store import Attended
+from attention.context import Context as Context
 from attention.errors import require
 from attention.initialization import attention_rule
 from attention.kernels import Kernel, LogitChange, ScoreMod, Task
 from attention.precision import compute_dtype
 from attention.rotary import Rotary
+from attention.sparse.layer import SELECTED, with_selection
+from attention.sparse.selection import Index, Selection
 from attention.spec import LayerSpec
 from attention.teacher import Teacher
 from attention.tokens import Tokens
@@ -38,25 +41,6 @@ _DERIVED_FROM = {
 MOST_DECODED_QUERIES = 1024
 
 
-@dataclass(frozen=True)
-class Context:
-    """What the decoder gives an attention layer for one forward pass.
-
-    Attributes:
-        tokens: The tokens of this pass.
-        history: The cached tokens and those of this pass, as the memory has them.
-        kernel: Computes attention under this layer's masks.
-        slot: This layer's part of the KV cache, if there is one.
-        recording: This pass computes a training loss, so loss terms and logged values count.
-    """
-
-    tokens: Tokens
-    history: Tokens
-    kernel: Kernel
-    slot: Slot | None = None
-    recording: bool = False
-
-
 class Attention(nn.Module):
     """Softmax attention, defined by its queries (`query`) and by what it caches for each token (`memory`).
 
@@ -73,6 +57,7 @@ class Attention(nn.Module):
             subclass that overrides that method and does not set it.
         summed_memory: Entries of the memory that are read as running sums. An evicted token leaves its term
             to the next one, and none is quantized.
+        selection: Makes each query attend only to the keys that `select` scores highest.
         matrix_stacks: Names of `[..., out, in]` parameters that Muon should treat as matrices.
         conversion_defaults: Arguments whose defaults differ when a pretrained layer is converted to this one.
         set_by_constructor: Names of the parameters to which a plugin's constructor gave values of its own.
@@ -85,11 +70,13 @@ class Attention(nn.Module):
     keys_in_any_order: bool = True
     takes_gaps: bool = True
     summed_memory: tuple[str, ...] = ()
+    selection: Selection | None = None
     matrix_stacks: ClassVar[tuple[str, ...]] = ()
     conversion_defaults: ClassVar[Mapping[str, Any]] = {}
     set_by_constructor: frozenset[str] = frozenset()
     parameter_settings: Mapping[str, ParameterSettings] = {}
     _recorder: Recorder | None = None
+    _index = Index()
 
     def __init__(self, spec: LayerSpec) -> None:
         super().__init__()
@@ -144,6 +131,14 @@ class Attention(nn.Module):
         """
         return logits.softmax(dim=-1)
 
+    def pool(self, blocks: Memory) -> Memory:
+        """Sum up the memory of finished blocks, `[B, N, block_size, ...]`, as `[B, N, ...]`. It is cached."""
+        return {name: t.mean(dim=2) for name, t in blocks.items() if t.is_floating_point()}
+
+    def select(self, x: Tensor, query: Tensor, pooled: Memory, tokens: Tokens) -> Tensor:
+        """Score each block for some of the queries, `[B, 1 or G or H, T, N]`. Its inputs are detached."""
+        raise NotImplementedError(f"{type(self).__name__} must define select(x, query, pooled, tokens).")
+
     def attend(self, query: Tensor, memory: Memory, tokens: Tokens, kernel: Kernel) -> Tensor:
         """The heads' outputs, `[B, T, H, Dv]`, in training and in decoding. It may call the kernel often."""
         return kernel(query, *self.expand(memory, tokens))
@@ -185,6 +180,8 @@ class Attention(nn.Module):
 
     def kernel_task(self) -> Task:
         """What this layer needs of a kernel."""
+        if selection_of(self):
+            return "selection"
         if type(self).weigh is not Attention.weigh:
             return "weigh"
         changes = type(self).score_mod is not Attention.score_mod or self.sink_logits() is not None
@@ -240,13 +237,16 @@ class Attention(nn.Module):
         """Attend over this layer's memory, or an earlier layer's. Returns the output and that memory."""
         query, own = project(self, x, context, with_memory=memory is None)
         if memory is None:
+            if context.recording and self._index.reads_input:  # The indexer's loss must stop at this layer.
+                apart = self.memory(x.detach(), context.tokens)
+                own = own | {name: apart[name] for name in self._index.entries}
             # CUDA's autocast returns fp32 from torch's norms, which would double their part of the cache.
             # Training casts too, so that it computes the same values as generation.
             memory = {name: t.to(compute_dtype(t)) if t.is_floating_point() else t for name, t in own.items()}
             if context.slot is not None:
                 memory = context.slot.append(memory)
         history, slot = context.history, context.slot
-        kernel = kernel_of(self, query, memory, history, context)
+        kernel = kernel_of(self, x, query, memory, context)
         decoding = x.shape[1] < length_of(memory) and x.shape[1] <= MOST_DECODED_QUERIES
         heads = (self.decode if decoding else self.attend)(query, memory, history, kernel)
         if slot is not None:
@@ -255,7 +255,18 @@ class Attention(nn.Module):
                 lambda q, k: self.attend(q, memory, history, k),
             )
             slot.store.settle(Attended(query, memory, kernel, expanded, again), slot.step)
-        return self.output(kernel.edits("heads", heads) if kernel.edits else heads, x), memory
+        output = self.output(kernel.edits("heads", heads) if kernel.edits else heads, x)
+        return output, memory if kernel.chosen is None else memory | {SELECTED: kernel.chosen.starts}
+
+
+def selection_of(attention: Attention) -> Selection | None:
+    return attention.selection if isinstance(attention.selection, Selection) else None
+
+
+def pools(attention: Attention) -> bool:
+    """Whether it selects among summaries, and not among the tokens' own memory."""
+    selection = selection_of(attention)
+    return selection is not None and (selection.block_size > 1 or type(attention).pool is not Attention.pool)
 
 
 def project(
@@ -271,16 +282,17 @@ def project(
     return query[:, -length:], {name: t[:, -length:] for name, t in memory.items()}
 
 
-def kernel_of(
-    attention: Attention, query: Tensor, memory: Memory, tokens: Tokens, context: Context
-) -> Kernel:
-    """The context's kernel, with the layer's scale and its changes to the logits."""
-    score_mod, sinks, given = attention.score_mod(memory, tokens), attention.sink_logits(), context.kernel
+def kernel_of(attention: Attention, x: Tensor, query: Tensor, memory: Memory, context: Context) -> Kernel:
+    """The context's kernel, with the layer's scale, its changes to the logits and its selection."""
+    score_mod, sinks = attention.score_mod(memory, context.history), attention.sink_logits()
     weigh = None if type(attention).weigh is Attention.weigh else attention.weigh
     plain = score_mod is None and sinks is None and weigh is None
     scale = query.shape[-1] ** -0.5 if attention.scale is None else attention.scale
     change = None if plain else LogitChange(score_mod, sinks, weigh)
-    return Kernel(given.backend, given.mask, scale, change, given.edits)
+    kernel = Kernel(context.kernel.backend, context.kernel.mask, scale, change, context.kernel.edits)
+    if isinstance(attention.selection, Selection):
+        return with_selection(attention, x, query, memory, kernel, context, pools(attention))
+    return kernel
 
 
 def call_layer(

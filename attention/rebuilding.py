@@ -21,7 +21,7 @@ def decode_in_blocks(query: Tensor, memory: Memory, tokens: Tokens, kernel: Kern
     Each block of the cache gets a softmax of its own, and then counts by its share of the whole one.
     """
     length = length_of(memory)
-    plain = query.shape[1] == 1 and kernel.change is None and kernel.edits is None
+    plain = query.shape[1] == 1 and kernel.change is None and kernel.edits is None and kernel.chosen is None
     size = serving(kernel.backend, "softmax").keys_at_once(query, length) if plain else length
     if size >= length:
         return kernel(query, *expand(memory, tokens))

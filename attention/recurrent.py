@@ -64,7 +64,7 @@ class Recurrent(Attention):
                 f"{type(self).__name__} is recurrent, so no pair of tokens can be masked in it."
             )
         query, memory = project(self, x, context)
-        kernel, slot = kernel_of(self, query, memory, context.tokens, context), context.slot
+        kernel, slot = kernel_of(self, x, query, memory, context), context.slot
         dtype, state = compute_dtype(x), None if slot is None else slot.store.state.get("S")
         heads, state = kernel.recur(query.to(dtype), _updates(query, memory), state)
         if slot is not None:

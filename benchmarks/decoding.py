@@ -166,3 +166,15 @@ def evicted_decode_vs_full(machine: Machine) -> Ratio:
         run.step()
         runs.append(_repeated(run.step))
     return machine.speedup(runs[0], runs[1], STEPS * ROWS, "tokens")
+
+
+@torch.inference_mode()
+def sparse_decode_vs_dense(machine: Machine, attention: str = "dsa") -> Ratio:
+    """The top 256 of 16,384 tokens against all, which GQA reads with each group's queries as rows."""
+    runs = []
+    for own in ({"name": attention, "top_k": 256}, {"name": "gqa"}):
+        run = _ours(machine, own | {"kv_heads": 2}, context=16_384)
+        run.prefill()
+        run.step()
+        runs.append(_repeated(run.step))
+    return machine.speedup(runs[0], runs[1], STEPS * ROWS, "tokens")

@@ -56,16 +56,23 @@ def rows(popqa: str | None) -> dict[str, Row]:
         "train_memory_vs_litgpt": Row(training.train_memory_vs_litgpt, "litgpt", at_most=0.40),
         "fit_vs_bare_loop": Row(training.fit_vs_bare_loop, at_least=0.95),
         "packed_vs_causal": Row(training.packed_vs_causal, at_least=1 / 1.1),
-        "forgetting_vs_mha": Row(partial(training.train_vs_mha, attention="forgetting"), at_least=0.6),
+        "forgetting_vs_mha": Row(partial(training.train_vs, attention="forgetting"), at_least=0.6),
         "forgetting_memory_vs_mha": Row(
             partial(training.train_memory_vs_mha, attention="forgetting"), at_most=1.5
         ),
+        "sparse_memory_growth": Row(partial(training.train_memory_growth, attention="dsa"), at_most=5),
+        "deltaproduct_vs_gated_deltanet": Row(
+            partial(training.train_vs, attention="deltaproduct", other="gated_deltanet"), at_least=0.45
+        ),
+        "scan_memory_vs_mha": Row(partial(training.train_memory_vs_mha, attention="mesanet"), at_most=2),
         "delta_rule_vs_transformers": Row(recurrence.delta_rule_vs_transformers, "transformers", 1.3),
         "mla_decode_vs_litgpt": Row(decoding.mla_decode_vs_litgpt, "litgpt", at_least=3.3),
         "mla_decode_vs_transformers": Row(decoding.mla_decode_vs_transformers, "transformers", at_least=10),
         "decode_vs_bandwidth": Row(decoding.decode_vs_bandwidth, at_least=0.6),
         "smollm_decode_vs_transformers": Row(decoding.smollm_decode_vs_transformers, "transformers", 1.5),
         "evicted_decode_vs_full": Row(decoding.evicted_decode_vs_full, at_least=3),
+        "sparse_decode_vs_dense": Row(decoding.sparse_decode_vs_dense, at_least=2),
+        "moba_decode_vs_dense": Row(partial(decoding.sparse_decode_vs_dense, attention="moba"), at_least=3),
         "mla_cache_vs_litgpt": Row(decoding.mla_cache_vs_litgpt, "litgpt", at_most=0.13),
         "eg_mla_decode_memory_vs_mha": Row(
             partial(memory, attention={"name": "eg_mla", "kv_rank": 128}), at_most=0.22

@@ -104,15 +104,21 @@ def packed_vs_causal(machine: Machine) -> Ratio:
     return machine.speedup(_ours(machine, 4096, packed=True), _ours(machine, 4096), TOKENS, "tokens")
 
 
-def train_vs_mha(machine: Machine, attention: str) -> Ratio:
+def train_vs(machine: Machine, attention: str, other: str = "mha") -> Ratio:
     library = matmul_library(machine.device)
-    both = [_in_library(_ours(machine, 4096, attention=name), library) for name in (attention, "mha")]
+    both = [_in_library(_ours(machine, 4096, attention=name), library) for name in (attention, other)]
     return machine.speedup(*both, TOKENS, "tokens")
 
 
 def train_memory_vs_mha(machine: Machine, attention: str) -> Ratio:
     """The peak that a step on one row of 4,096 tokens adds. MHA has no mask there, which is its best case."""
     both = [_ours(machine, 4096, attention=name, batch=(1, 4096)) for name in (attention, "mha")]
+    return sizes(*(peak_bytes(step, machine.device) for step in both))
+
+
+def train_memory_growth(machine: Machine, attention: str) -> Ratio:
+    """The peak that a step on one row of 8,192 tokens adds, against one of 2,048."""
+    both = (_ours(machine, 4096, attention=attention, batch=(1, length)) for length in (8192, 2048))
     return sizes(*(peak_bytes(step, machine.device) for step in both))
 
 

@@ -1,10 +1,13 @@
 """`fit`, `convert` and `validate`."""
 
+import math
 import textwrap
+from statistics import fmean
 
 from cli.parsing import CommandParser
-from cli.printing import print_files, print_values
+from cli.printing import print_files, print_table, print_values
 from cli.questions import print_notes
+from decoder.kernels import tasks_of
 from lightning_modules.experiment import Experiment, Outcome, evaluate, fit
 
 HEADLINES = (
@@ -61,7 +64,26 @@ def convert_command(arguments: list[str]) -> None:
     options, flags = parser.parse_with_settings(arguments)
     own = {"source": options.model} | {key: options[key] for key in MATCHING if options[key] is not None}
     plugins = [f"--plugin={plugin}" for plugin in options.plugin]
-    _report(fit(Experiment([*plugins, *flags], overrides={"model": own})))
+    experiment = Experiment([*plugins, *flags], overrides={"model": own})
+    _report(outcome := fit(experiment))
+    if outcome.summary is not None and "selection" in tasks_of(experiment.model.architecture):
+        _report_selection(outcome, options.model, experiment.model.context)
+
+
+def _report_selection(outcome: Outcome, source: str, context: int) -> None:
+    from studies import selection  # It imports pandas and matplotlib, which `fit` does without.
+
+    summary = selection.beside_dense(outcome.folder.path, source, context)
+    values = {(row["model"], row["metric"]): row["value"] for row in summary["scores"]}
+    rows = []
+    for name in dict.fromkeys(name for name, _ in values):
+        shares = [one["share"] for one in summary["attention_held"] if one["model"] == name]
+        loss = values.get((name, "loss_within"))
+        needle = values.get((name, "accuracy")), values.get((name, "log_probability"))
+        rows.append((name, loss and math.exp(loss), *needle, fmean(shares) if shares else None))
+    print(f"\nAt {summary['context']:,} tokens, beside the first tokens and a window of the same budget:")
+    print_table(("", "perplexity", "needles found", "their log-probability", "attention held"), rows)
+    print_files(outcome.folder.path / selection.FOLDER, ("summary.json", f"{selection.FIGURE}.png"))
 
 
 def validate_command(arguments: list[str]) -> None:

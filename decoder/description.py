@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from attention import Mask, ShortConv, require
+from attention import require
 from attention.cache import Cache
-from attention.kernels import Backend, LogitChange, Parts, Updates
-from attention.kernels.interface import TASKS
-from attention.operations import softmax
 from decoder.architecture import Architecture
 from decoder.construction import is_plugin
+from decoder.counting import Counting
 from decoder.network import Decoder
 
 Result = TypeVar("Result")
@@ -42,6 +40,7 @@ class Description:
         causal_flops_per_token: As `flops_per_token`, for only the pairs that the causal mask leaves.
         cache_bytes: What the cache holds, states included, for one sequence that fills the context, in fp32.
         cache_bytes_16bit: The same in bf16 or fp16, where states stay in fp32.
+        read_values_per_token: The values of that cache which one decoding step reads, states included.
     """
 
     params_total: int
@@ -53,6 +52,7 @@ class Description:
     causal_flops_per_token: int = 0
     cache_bytes: int = 0
     cache_bytes_16bit: int = 0
+    read_values_per_token: int = 0
 
 
 def describe(architecture: Architecture, context: int) -> Description:
@@ -121,16 +121,16 @@ def on_meta(work: Callable[[torch.device], Result]) -> Result:
 
 @torch.inference_mode(False)
 def _count(architecture: Architecture, context: int, device: torch.device) -> tuple[int, ...]:
-    """Parameters, tables, cached values, a forward pass's FLOPs, the state, masked FLOPs, and bytes."""
+    """Parameters, tables, cached values, a forward pass's FLOPs, the state, masked FLOPs, bytes and reads."""
     decoder = _build(architecture, device)
-    decoder.backend = attention = _CountingBackend()
+    decoder.backend = attention = Counting(products := FlopCounterMode(display=False))
     ids = torch.zeros(1, context, dtype=torch.long, device=device)
     cache = decoder.new_cache(context, chunk=context)
-    for convolution in (one for one in decoder.modules() if isinstance(one, ShortConv)):
-        convolution.register_forward_hook(attention.count_convolution)
-    with torch.no_grad(), FlopCounterMode(display=False) as products:
+    attention.watch(decoder)
+    with torch.no_grad(), products:
         decoder(ids, cache=cache)
-    flops = products.get_total_flops() + attention.flops
+    flops, masked, read = products.get_total_flops() + attention.flops, attention.masked, attention.read
+    read += cache.state_values + sum(t.numel() for store in cache.stores for t in store.pooled)
     if architecture.layer_groups.share == "cache":
         refuse_unused_parameters(decoder, ids[:, :2])
     return (
@@ -138,15 +138,16 @@ def _count(architecture: Architecture, context: int, device: torch.device) -> tu
         cache.values_per_token,
         flops,
         cache.state_values,
-        attention.masked,
+        masked,
         *_bytes(cache),
+        read,
     )
 
 
 def _bytes(cache: Cache) -> tuple[int, int]:
     """In fp32 and in 16 bits."""
     states = sum(t.nbytes for store in cache.stores for t in store.state.values())
-    held = [t for store in cache.stores for t in (*store.entries.tensors.values(), *store.per_sequence)]
+    held = [t for store in cache.stores for t in store.tensors]
     narrowed = sum(t.untyped_storage().nbytes() for t in held if t.dtype == torch.float32) - states
     return cache.nbytes, cache.nbytes - narrowed // 2
 
@@ -168,8 +169,10 @@ def _parameters(decoder: Decoder) -> tuple[int, int]:
 
 def refuse_unused_parameters(decoder: Decoder, ids: Tensor) -> None:
     """Raise a `ConfigError` if a layer that shares a cache has parameters that get no gradient."""
-    with torch.enable_grad():
-        decoder.loss(ids, ids).backward()
+    was_training = decoder.training
+    with torch.enable_grad():  # In training, where an attention's own loss terms count.
+        decoder.train().loss(ids, ids).backward()
+    decoder.train(was_training)
     for layer, block in enumerate(decoder.blocks):
         name = decoder.architecture.attention.at(layer).name
         unused = [key for key, p in block.attention.named_parameters() if p.requires_grad and p.grad is None]
@@ -179,50 +182,3 @@ def refuse_unused_parameters(decoder: Decoder, ids: Tensor) -> None:
             f"not own its memory still builds {', '.join(unused)}. Build those only if spec.owns_memory, "
             "or share weights instead.",
         )
-
-
-class _CountingBackend(Backend):
-    """Counts attention's matrix products without doing them."""
-
-    tasks = TASKS
-
-    def __init__(self) -> None:
-        self.flops = self.masked = 0
-
-    def __call__(self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float) -> Tensor:
-        key_length, value_size = keys[0].shape[1], sum(part.shape[-1] for part in values)
-        visible = min(key_length, mask.window or key_length)
-        rows, length, heads = query.shape[:3]
-        per_pair = 2 * rows * heads * (query.shape[-1] + value_size)
-        self.flops += per_pair * length * visible
-        self.masked += per_pair * visible * (visible - 1) // 2  # The first queries see fewer keys.
-        return _depending_on(query, *keys, *values).repeat(*query.shape[:3], value_size)
-
-    def modified(
-        self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float, change: LogitChange
-    ) -> Tensor:
-        score = query.new_zeros(1, 1, 1, 1)
-        if change.score_mod is not None and torch.is_grad_enabled():
-            score = softmax.modify(score, change.score_mod, keys[0].shape[1] - 1, 0)
-        if change.weigh is not None and torch.is_grad_enabled():
-            score = score.expand(len(query), query.shape[2], 1, 1)
-            score = softmax.weighed(score, torch.zeros_like(score, dtype=torch.bool), change.weigh)
-        return self(query, keys, values, mask, scale) + _depending_on(score, change.sinks).to(query.dtype)
-
-    def recurrent(
-        self, query: Tensor, updates: Updates, mask: Mask, scale: float, state: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Each token writes to the state and reads it, and the delta rule reads it once more."""
-        (rows, length, heads, key_size), value_size = query.shape, updates.values.shape[-1]
-        self.flops += 2 * query.numel() * value_size * (2 if updates.beta is None else 3)
-        total = _depending_on(query, *vars(updates).values())
-        return total.repeat(rows, length, heads, value_size), total.repeat(rows, heads, key_size, value_size)
-
-    def count_convolution(self, convolution: Any, inputs: Any, output: Tensor) -> None:
-        """As torch's counter counts its own convolutions."""
-        self.flops += 2 * output.numel() * convolution.kernel_size[0]
-
-
-def _depending_on(*tensors: Tensor | None) -> Tensor:
-    """A scalar that depends on each of these, so that gradients show which parameters are in use."""
-    return torch.stack([t.sum() for t in tensors if t is not None]).sum()

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from attention import Cache, ConfigError, Context, Kernel, Mask, Memory, Recurrent, Tokens, require
+from attention.base import selection_of
 from attention.cache import Step
 from attention.kernels import BACKENDS, Backend
 from attention.plugins.policies import Policy
 from attention.precision import compute_dtype
+from attention.sparse.layer import SELECTED
 from attention.training import ADDED_LOSS, Terms, is_loss
 from decoder.architecture import Architecture
 from decoder.block import Block, new_norm
@@ -29,6 +31,7 @@ from decoder.loss import (
     token_cross_entropy,
 )
 from decoder.passes import Analysis, build_pass, for_each_row
+from decoder.stores import kept_tokens
 
 # The most tokens of a prompt that one pass reads into a cache.
 CPU_CHUNK, GPU_CHUNK = 4096, 16_384
@@ -52,6 +55,7 @@ class Decoder(nn.Module):
         compiled_step: The decoding step, once `compile_decoding` has been called.
         cache_policy: That of each new cache. Scoring then goes through a cache too.
         analyses: Those that are active, which edit every pass.
+        steps_trained: A selection's warm-up goes by it. A training loop of your own has to set it.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class Decoder(nn.Module):
         self.compiled_step: Callable[..., Tensor] | None = None
         self.cache_policy: Policy | None = None
         self.analyses: tuple[Analysis, ...] = ()
+        self.steps_trained = 0
         self._fused_loss: ChunkLoss | None = None
         self._serial = next(_SERIALS)
 
@@ -88,7 +93,7 @@ class Decoder(nn.Module):
             not any(windows) or any(windows[layer] for layer in self.softmax_layers),
             "`model.window` reaches only recurrent layers, which have no window. Leave it out.",
         )
-        self._kept = _kept_tokens(architecture, self.recurrent_layers)
+        self._kept = kept_tokens(architecture, [block.attention for block in self.blocks])
 
     @property
     def keys_in_any_order(self) -> bool:
@@ -252,18 +257,24 @@ class Decoder(nn.Module):
         x = self.embed(contexts[0].tokens)
         memory: Memory | None = None
         first: Memory = {}
+        selected: Tensor | None = None
         terms: Terms = {}
         for layer, (block, context) in enumerate(zip(self.blocks, contexts[:depth], strict=False)):
             if block.attention.spec.owns_memory:
                 memory = None
             if block.attention.reads_first_memory:
                 context = replace(context, tokens=context.tokens.with_first_memory(first))
+            if selection := selection_of(block.attention):
+                dense = context.dense or (context.recording and self.steps_trained < selection.warmup_steps)
+                context = replace(context, dense=dense, selected=selected if selection.reuse else None)
             # A block that is computed again would append to its cache, or be recorded, again.
             once = context.slot is not None or context.kernel.edits is not None
             if self.activation_checkpointing and torch.is_grad_enabled() and not once:
                 x, memory, own = checkpoint(block, x, context, memory, use_reentrant=False)
             else:
                 x, memory, own = block(x, context, memory)
+            if selection:
+                selected = memory.pop(SELECTED, None)
             if context.kernel.edits is not None and (missed := context.kernel.edits.missed):
                 raise ConfigError(
                     f"{missed[0]} cannot reach layer {layer} ({self.architecture.attention.at(layer).name}), "
@@ -305,7 +316,9 @@ class Decoder(nn.Module):
         times = torch.arange(start, cache.length, device=ids.device)
         # The copy in order also keeps what a backward pass needs from being overwritten.
         in_order = bool(self.analyses) or torch.is_grad_enabled() or not self.keys_in_any_order
-        return cache, Step(times, min(span or cache.length, cache.capacity), span is not None, in_order)
+        return cache, Step(
+            times, min(span or cache.length, cache.capacity), span is not None, in_order, cache.capacity
+        )
 
     @property
     def _identity(self) -> tuple[int, int]:
@@ -327,12 +340,3 @@ class Decoder(nn.Module):
             for_each_row(positions, ids),
         )
         return build_pass(self.architecture, kernel, ids, positions, cached, self.analyses, recording)
-
-
-def _kept_tokens(architecture: Architecture, recurrent_layers: list[int]) -> list[int | None]:
-    """How many of the newest tokens each layer's store has. None means all."""
-    kept = architecture.windows
-    for layers in architecture.groups if architecture.layer_groups.share == "cache" else ():
-        windows = [kept[layer] or 0 for layer in layers]
-        kept[layers.start : layers.stop] = [max(windows) if all(windows) else None] * len(layers)
-    return [0 if layer in recurrent_layers else window for layer, window in enumerate(kept)]

@@ -102,6 +102,7 @@ class DecoderSteps(TokenWeightedModule):
         self.scores = {}
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.decoder.steps_trained = self.global_step
         # A plugin's dropout is then a function of the step, and a resume has no generator state to restore.
         part = batch_idx % self.trainer.accumulate_grad_batches
         seed = zlib.crc32(f"{self.seed} {self.global_step} {part} {self.global_rank}".encode())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from attention import LayerSpec, Recipe, available, register
+from attention.base import pools
 from attention.plugins import registry
 from decoder import Architecture, Decoder, LayerGroups, Shape
 
@@ -18,12 +19,19 @@ _OPTIONS = [
     {"name": "gqa", "softcap": 2.0, "sinks": True, "rope_fraction": 0.5},
     {"name": "mla", "q_rank": 10, "kv_rank": 7, "rope_dim": 6},
     {"name": "kda", "heads": 2, "key_dim": 6, "value_dim": 16},
+    {"name": "dsa", "top_k": 4, "keep_first": 1, "keep_recent": 1},
+    {"name": "dsa_mla", "top_k": 4, "q_rank": 10},
+    {"name": "moba", "top_k": 5, "block_size": 2, "softcap": 2.0, "sinks": True},
+    {"name": "quest", "top_k": 6, "block_size": 3},
+    {"name": "nsa", "top_k": 8, "block_size": 2, "local": 3},
     {"name": "lrkv", "qk_norm": True, "rank": 3},
     {"name": "lrkv", "rope": "factored", "rank": 4},
     {"name": "lrkv", "rope": "factored", "rank": 0},
 ]
 
-VARIANTS = {name: {"name": name} for name in available()} | {
+# Their defaults would select every key of a test's short rows.
+SPARSE = ("dsa", "dsa_mla", "moba", "quest", "nsa")
+VARIANTS = {name: {"name": name} for name in available() if name not in SPARSE} | {
     "-".join(str(value) if key == "name" else f"{key}={value}" for key, value in options.items()): options
     for options in _OPTIONS
 }
@@ -46,13 +54,17 @@ def task_of(variant) -> str:
     return Recipe.parse(variant).build(LayerSpec(32, 4, 8)).kernel_task()
 
 
+def pools_blocks(variant) -> bool:
+    return pools(Recipe.parse(variant).build(LayerSpec(32, 4, 8)))
+
+
 def mechanisms_for(*tasks):
     chosen = {name: variant for name, variant in MECHANISMS.items() if task_of(variant) in tasks}
     return pytest.mark.parametrize("variant", chosen.values(), ids=list(chosen))
 
 
 every_plain_softmax = mechanisms_for("softmax")
-every_softmax = mechanisms_for("softmax", "score_mod", "weigh")
+every_softmax = mechanisms_for("softmax", "score_mod", "weigh", "selection")
 every_recurrence = mechanisms_for("recurrence")
 
 

@@ -129,7 +129,8 @@ class Cache:
     @property
     def values_per_token(self) -> int:
         """The values stored for one token, summed over the layers. It is 0 until the cache is used."""
-        return sum(t[0, 0].numel() for store in self.stores for t in store.entries.tensors.values())
+        own = sum(t[0, 0].numel() for store in self.stores for t in store.entries.tensors.values())
+        return own + round(sum(t[0].numel() for store in self.stores for t in store.pooled) / self.capacity)
 
     @property
     def state_values(self) -> int:

@@ -86,7 +86,8 @@ class EvictingStore(PolicyStore):
         if (scores.isnan() & valid).any():
             raise ConfigError(f"{type(eviction).__name__}.score gave NaN in layer {seen.layer}.")
         protected = (positions < eviction.keep_first) | (ages < eviction.keep_recent)
-        ranks = scores.nan_to_num().where(~protected, torch.inf).where(valid, -torch.inf)
+        # In fp32, so that the noise of fp64 does not decide a tie.
+        ranks = scores.float().nan_to_num().where(~protected, torch.inf).where(valid, -torch.inf)
         self._keep(ranks.argsort(dim=1, stable=True)[:, -eviction.budget :].sort(dim=1).values)
 
     def _scores(self, seen: Seen) -> Tensor:
@@ -107,12 +108,13 @@ class EvictingStore(PolicyStore):
         def weights() -> Tensor:
             """Of all calls of the kernel. The queries' own tokens are the newest in every head."""
             calls, count, mask = list[Tensor](), queries.shape[1], attended.kernel.mask
+            chosen = attended.kernel.chosen if count == new else None  # The earlier queries' are not kept.
             if count > new:
                 times = None if mask.times is None else (self.held["times"][:, -count:, 0], mask.times[1])
                 positions = None if mask.positions is None else self.held["positions"][:, -count:, 0]
                 mask = replace(mask, times=times, positions=positions, host_positions=None)
             watched = Edits((Edit("used_weights", calls.append, None),))
-            attended.attend(queries, replace(attended.kernel, mask=mask, edits=watched))
+            attended.attend(queries, replace(attended.kernel, mask=mask, edits=watched, chosen=chosen))
             if not calls:
                 raise ConfigError(
                     f"{type(self.layer).__name__} calls no kernel, so a policy gets no weights."

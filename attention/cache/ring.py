@@ -20,12 +20,14 @@ class Step:
         static: `span` may exceed the tokens that there are, and tensors change only in place. So all steps
             with one span are one graph.
         in_order: The keys must come oldest first, even if that takes a copy.
+        capacity: The cache's.
     """
 
     times: Tensor
     span: int
     static: bool
     in_order: bool
+    capacity: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +72,7 @@ class Ring:
     def append(self, memory: Memory, places: Places) -> Memory:
         """Store the new tokens' memory, and return it together with what was held."""
         if not self.tensors:
-            self.tensors.update({name: self._allocate(new) for name, new in memory.items()})
+            self.tensors.update({name: allocate(new, self.room) for name, new in memory.items()})
         found = {}
         for name, new in memory.items():
             stored = self.tensors[name]
@@ -93,12 +95,13 @@ class Ring:
 
         return undo
 
-    def _allocate(self, like: Tensor) -> Tensor:
-        """With zeros, since a mask would not hide a NaN that an empty place happened to hold."""
-        if like.ndim == 2:
-            return like.new_zeros(like.shape[0], self.room)
-        # Stored as [B, heads, T, D], so that each head's cache is one matrix that a kernel reads in place.
-        return like.new_zeros(like.shape[0], *like.shape[2:-1], self.room, like.shape[-1]).movedim(-2, 1)
+
+def allocate(like: Tensor, room: int) -> Tensor:
+    """With zeros, since a mask would not hide a NaN that an empty place happened to hold."""
+    if like.ndim == 2:
+        return like.new_zeros(like.shape[0], room)
+    # Stored as [B, heads, T, D], so that each head's cache is one matrix that a kernel reads in place.
+    return like.new_zeros(like.shape[0], *like.shape[2:-1], room, like.shape[-1]).movedim(-2, 1)
 
 
 def length_of(memory: Memory) -> int:

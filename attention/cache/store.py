@@ -11,6 +11,7 @@ from attention.kernels import Kernel
 from attention.tokens import Tokens
 
 _TOKENS, _FIRST = ("ids", "positions"), "first/"
+BLOCK_TIMES = "/times"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,7 @@ class Store:
         entries: The memory of those tokens. It stays empty in a layer that reads an earlier layer's.
         state: What it keeps for each sequence whatever its length, each `[B, ...]`.
         inputs: The newest inputs, for `lookback`.
+        blocks: What a selection has pooled, each `[B, N, ...]`.
     """
 
     def __init__(self, window: int | None, tokens: Ring, kind: Hashable = None) -> None:
@@ -63,6 +65,7 @@ class Store:
         self.window, self.tokens, self.entries = window, tokens, Ring(tokens.room)
         self.state: Memory = {}
         self.inputs: Memory = {}
+        self.blocks: Memory = {}
 
     def open(self, tokens: Tokens, step: Step, shared: dict[Hashable, Keys]) -> "Slot":
         """Take in the step's tokens, unless a store of the same kind has put them into `shared`."""
@@ -85,8 +88,12 @@ class Store:
 
     @property
     def replaced(self) -> list[Memory]:
-        """The dicts whose tensors a pass replaces, and does not write into."""
-        return [self.state, self.inputs]
+        """The dicts in which nothing but their earlier tensors is needed to undo a pass."""
+        return [self.state, self.inputs, self.blocks]
+
+    @property
+    def pooled(self) -> list[Tensor]:
+        return [t for name, t in self.blocks.items() if name != BLOCK_TIMES]
 
     @property
     def per_sequence(self) -> list[Tensor]:
@@ -94,8 +101,13 @@ class Store:
         return [*self.state.values(), *(t for name, t in self.inputs.items() if name not in _TOKENS)]
 
     @property
+    def tensors(self) -> list[Tensor]:
+        """All but the ids, positions and times."""
+        return [*self.entries.tensors.values(), *self.pooled, *self.per_sequence]
+
+    @property
     def nbytes(self) -> int:
-        return sum(t.untyped_storage().nbytes() for t in (*self.entries.tensors.values(), *self.per_sequence))
+        return sum(t.untyped_storage().nbytes() for t in self.tensors)
 
 
 @dataclass(eq=False)

@@ -36,20 +36,31 @@ class Blocked(Backend):
             keys, values = _by_head(keys), _by_head(values)
 
         def attend(block: Tensor, rows: slice, seen: slice) -> Tensor:
-            scores = softmax.products(block, tuple(part[:, seen] for part in keys), scale)
-            if change.score_mod is not None:
-                scores = softmax.modify(
-                    scores, change.score_mod, key_length - length + rows.start, seen.start
-                )
-            hidden = mask.hidden(query, key_length, rows, seen)
-            if change.weigh is not None:
-                weights = softmax.weighed(scores, hidden, change.weigh)
-            else:
-                weights = softmax.softmax(at_least_fp32(scores).masked_fill(hidden, -torch.inf), change.sinks)
-                weights = functional.threshold(weights, negligible(weights.dtype), 0.0)
+            hidden, first = mask.hidden(query, key_length, rows, seen), key_length - length + rows.start
+            visible = tuple(part[:, seen] for part in keys)
+            weights = block_weights(block, visible, hidden, scale, change, first, seen.start)
             return softmax.mix(weights, tuple(part[:, seen] for part in values))
 
         return in_blocks(attend, query, key_length, mask, size)
+
+
+def block_weights(
+    query: Tensor,
+    keys: Parts,
+    hidden: Tensor,
+    scale: float,
+    change: LogitChange,
+    first_query: int,
+    first_key: int,
+) -> Tensor:
+    """The attention weights, in fp32, of the queries and keys that start at these indices."""
+    scores = softmax.products(query, keys, scale)
+    if change.score_mod is not None:
+        scores = softmax.modify(scores, change.score_mod, first_query, first_key)
+    if change.weigh is not None:
+        return softmax.weighed(scores, hidden, change.weigh)
+    weights = softmax.softmax(at_least_fp32(scores).masked_fill(hidden, -torch.inf), change.sinks)
+    return functional.threshold(weights, negligible(weights.dtype), 0.0)
 
 
 def in_blocks(

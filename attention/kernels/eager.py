@@ -6,6 +6,7 @@ from attention.kernels.interface import TASKS, Backend
 from attention.operations import recurrence, softmax
 from attention.operations.mask import Mask
 from attention.operations.recurrence import Updates
+from attention.operations.selection import Chosen
 from attention.operations.softmax import LogitChange, Parts
 
 
@@ -21,6 +22,18 @@ class Eager(Backend):
         self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float, change: LogitChange
     ) -> Tensor:
         return softmax.reference(query, keys, values, mask, scale, change)
+
+    def selected(
+        self,
+        query: Tensor,
+        keys: Parts,
+        values: Parts,
+        mask: Mask,
+        scale: float,
+        change: LogitChange | None,
+        chosen: Chosen,
+    ) -> Tensor:
+        return softmax.reference(query, keys, values, chosen.narrow(mask), scale, change or LogitChange())
 
     def recurrent(
         self, query: Tensor, updates: Updates, mask: Mask, scale: float, state: Tensor | None

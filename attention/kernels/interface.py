@@ -7,11 +7,13 @@ from torch import Tensor
 
 from attention.operations.mask import Mask
 from attention.operations.recurrence import Updates
+from attention.operations.selection import Chosen
 from attention.operations.softmax import LogitChange, Parts
 
-Task = Literal["softmax", "score_mod", "weigh", "recurrence"]
-"""The operation that a layer needs of a kernel. `score_mod` includes sinks, and `weigh` a `score_mod`."""
+Task = Literal["softmax", "score_mod", "weigh", "selection", "recurrence"]
+"""What a layer needs of a kernel. `score_mod` includes sinks, and the next two a `score_mod`."""
 TASKS: tuple[Task, ...] = get_args(Task)
+CPU_SCORES, GPU_SCORES = 2**21, 2**27
 
 
 class Backend:
@@ -34,6 +36,24 @@ class Backend:
     ) -> Tensor:
         """The tasks `score_mod` and `weigh`: the same, with changed logits or another normaliser."""
         raise NotImplementedError(f"{type(self).__name__} must define modified, or not list score_mod.")
+
+    def selected(
+        self,
+        query: Tensor,
+        keys: Parts,
+        values: Parts,
+        mask: Mask,
+        scale: float,
+        change: LogitChange | None,
+        chosen: Chosen,
+    ) -> Tensor:
+        """The task `selection`: the same, over only the chosen keys."""
+        raise NotImplementedError(f"{type(self).__name__} must define selected, or not list selection.")
+
+    def queries_at_once(self, query: Tensor, keys: int) -> int:
+        """For how many queries a selection holds its scores at a time."""
+        values = CPU_SCORES if query.is_cpu else GPU_SCORES
+        return max(values // (len(query) * query.shape[2] * keys), 32) if query.shape[1] > 32 else 32
 
     def recurrent(
         self, query: Tensor, updates: Updates, mask: Mask, scale: float, state: Tensor | None

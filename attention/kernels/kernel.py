@@ -1,25 +1,29 @@
 """What a layer calls: a backend together with that layer's masks, scale and change to the logits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from attention.errors import require
 from attention.kernels.blocked import Blocked
 from attention.kernels.chunked import Chunked
+from attention.kernels.gather import Gather, over_blocks
 from attention.kernels.interface import Backend, Task
 from attention.kernels.sdpa import SDPA
 from attention.operations.edits import Edits
 from attention.operations.mask import Mask
 from attention.operations.recurrence import Form, Updates
+from attention.operations.selection import Blocks, Chosen
 from attention.operations.softmax import Forgetting, LogitChange, Parts, reference
 from attention.precision import compute_dtype
 
 PORTABLE: dict[Task, Backend] = {
     "softmax": SDPA(),
     **dict.fromkeys(Blocked.tasks, Blocked()),
+    "selection": Gather(),
     "recurrence": Chunked(),
 }
 """For each task, the backend that runs on any device."""
@@ -51,13 +55,20 @@ def serving(backend: Backend, task: Task, special: Special | None = None) -> Bac
 # Hashed by identity: torch 2.11 hashes a callable that it traces before its fields are set.
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A backend with the masks, the scale, the change to the logits and an analysis's edits of one layer."""
+    """A backend with the masks, the scale, the change to the logits and an analysis's edits of one layer.
+
+    Attributes:
+        blocks: What a layer with a selection chooses from.
+        chosen: The keys that it has chosen, unless those are all.
+    """
 
     backend: Backend
     mask: Mask
     scale: float = 1.0
     change: LogitChange | None = None
     edits: Edits | None = None
+    blocks: Blocks | None = None
+    chosen: Chosen | None = None
 
     def __call__(
         self, query: Tensor, keys: Tensor | Parts, values: Tensor | Parts, window: int | None = None
@@ -78,7 +89,11 @@ class Kernel:
         if self.edits is not None:
             query = self.edits("query", query)
             if self.edits.need_weights:
+                mask = mask if self.chosen is None else self.chosen.narrow(mask)
                 return reference(query, keys, values, mask, self.scale, change or LogitChange(), self.edits)
+        if self.chosen is not None:
+            backend = serving(self.backend, "selection")
+            return backend.selected(query, keys, values, mask, self.scale, change, self.chosen)
         if change is None:
             backend = serving(self.backend, "softmax", "step" if query.shape[1] == 1 else None)
             return backend(query, keys, values, mask, self.scale)
@@ -87,6 +102,30 @@ class Kernel:
         if change.weigh is not None:
             backend = serving(self.backend, "weigh")
         return backend.modified(query, keys, values, mask, self.scale, change)
+
+    def dense(
+        self, query: Tensor, keys: Tensor | Parts, values: Tensor | Parts, window: int | None = None
+    ) -> Tensor:
+        """The same, whatever the layer has selected. A step still reads only its window."""
+        if self.chosen is None or window is None or query.shape[1] > 1:
+            return replace(self, chosen=None)(query, keys, values, window)
+        newest = replace(
+            self.chosen, starts=self.chosen.own.expand(len(query), 1)[:, None, None] + 1 - window
+        )
+        return replace(self, chosen=replace(newest, size=window))(query, keys, values, window)
+
+    @property
+    def pooled(self) -> dict[str, Tensor]:
+        """What `Attention.pool` gave for every block so far."""
+        require(self.blocks is not None, "Only a layer that makes a selection has pooled blocks.")
+        return self.blocks.pooled  # type: ignore[union-attr]
+
+    def over_blocks(self, query: Tensor, keys: Tensor | Parts, values: Tensor | Parts) -> Tensor:
+        """Attend over the finished blocks, with keys and values `[B, N, G, D]` that are made of `pooled`."""
+        assert self.blocks is not None
+        dtype = compute_dtype(query)
+        parts = as_parts(keys, dtype), as_parts(values, dtype)
+        return over_blocks(query.to(dtype), *parts, self.blocks, self.mask, self.scale)
 
     def recur(self, query: Tensor, updates: Updates, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Fold the updates into the state, and read it with each query. Also returns the last state."""

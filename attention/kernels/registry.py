@@ -19,6 +19,7 @@ BACKENDS: dict[str, Backend] = {
     "sdpa": PORTABLE["softmax"],
     "flex": Flex(),
     "blocked": PORTABLE["score_mod"],
+    "gather": PORTABLE["selection"],
     "fla": FlashLinearAttention(),
     "chunked": PORTABLE["recurrence"],
     "eager": Eager(),

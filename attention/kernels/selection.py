@@ -18,6 +18,7 @@ AUTO: dict[Task, tuple[str, str]] = {
     "softmax": ("xformers", "sdpa"),
     "score_mod": ("flex", "blocked"),
     "weigh": ("blocked", "blocked"),
+    "selection": ("flex", "gather"),
     "recurrence": ("fla", "chunked"),
 }
 

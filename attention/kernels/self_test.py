@@ -13,12 +13,19 @@ from attention.kernels.interface import Backend, Task
 from attention.kernels.kernel import PORTABLE, Kernel, PerTask
 from attention.operations.mask import Mask
 from attention.operations.recurrence import Form, Updates
+from attention.operations.selection import NO_BLOCK, Chosen
 from attention.operations.softmax import Forgetting, LogitChange, ScoreMod
 
 # A document spans several of a kernel's tiles, which hold up to 128 tokens, and ends inside one.
 DOCUMENT = 263
 # FlexAttention takes whole tiles only.
-LENGTHS: dict[Task, int] = {"softmax": 301, "score_mod": 384, "weigh": 301, "recurrence": 301}
+LENGTHS: dict[Task, int] = {
+    "softmax": 301,
+    "score_mod": 384,
+    "weigh": 301,
+    "selection": 384,
+    "recurrence": 301,
+}
 # As a share of the largest value.
 TOLERANCE, TOLERANCE_IN_16_BITS = 5e-3, 5e-2
 
@@ -117,6 +124,9 @@ def disagreement(work: Work, backend: Backend, reference: Backend, dtype: torch.
 
 def _cases(task: Task, inputs: Tensor, masks: list[Mask]) -> Iterator[Work]:
     index = torch.arange(inputs.shape[2], device=inputs.device)
+    if task == "selection":
+        yield from (partial(_select, inputs, mask, *sizes) for mask in masks for sizes in ((1, 1), (2, 4)))
+        return
     edges = ((index < index[:, None]) & (index % 3 == 0))[None, None]
     for mask in (*masks, Mask(rules=(lambda query, keys, rows, columns: edges[..., rows, columns],))):
         yield partial(_attend, inputs, mask, task)
@@ -150,6 +160,20 @@ def _attend(inputs: Tensor, mask: Mask, task: Task, backend: Backend) -> list[Te
 def _attend_to_cache(inputs: Tensor, mask: Mask, queries: int, task: Task, backend: Backend) -> list[Tensor]:
     change = _change(task, lambda score, batch, head, query, key: score + (key - query) / 64)
     return [Kernel(backend, mask, inputs.shape[-1] ** -0.5, change)(inputs[0, :, -queries:], *inputs[1:3])]
+
+
+def _select(inputs: Tensor, mask: Mask, groups: int, size: int, backend: Backend) -> list[Tensor]:
+    """Each query takes its own block and three earlier ones, which differ by head."""
+    own, index = (
+        inputs[:3].clone().requires_grad_(),
+        torch.arange(inputs.shape[2], device=inputs.device)[None],
+    )
+    positions = (index if mask.positions is None else mask.positions).expand(2, -1)[:, None, :, None]
+    back = size * index.new_tensor([[0, 1, 5, 40], [0, 2, 3, 33]])[:groups, None] + positions % size
+    starts = (index[..., None] - back).where(back <= positions, NO_BLOCK).int()
+    chosen = Chosen(starts, size, index, inputs.shape[2])
+    heads = Kernel(backend, mask, inputs.shape[-1] ** -0.5, chosen=chosen)(own[0], own[1], own[2])
+    return [heads, *torch.autograd.grad(heads, own, inputs[3])]
 
 
 def _recur(inputs: Tensor, mask: Mask, form: Form, backend: Backend) -> list[Tensor]:

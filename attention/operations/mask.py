@@ -12,7 +12,7 @@ from attention.memo import Memo, remember
 Rule = Callable[[Tensor, int, slice, slice], Tensor]
 """Takes the arguments of `Mask.hidden`, and gives further masked pairs."""
 
-_ALL = slice(None)
+ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ class Mask:
         narrowest = min(window, self.window or window)
         return remember(self.memo, ("within", window), lambda: replace(self, window=narrowest))
 
-    def hidden(self, query: Tensor, keys: int, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+    def hidden(self, query: Tensor, keys: int, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """Which pairs are masked, `[B or 1, 1 or H, T, S]`, or these rows and columns of that."""
         index = torch.arange(keys, device=query.device)[None]
         of_queries, of_keys = self.times or (index[:, keys - query.shape[1] :], index)

@@ -4,17 +4,19 @@ import inspect
 from collections import defaultdict
 from types import CodeType
 
-from attention.base import Attention
-from attention.errors import require
+from attention.base import Attention, selection_of
+from attention.errors import ConfigError, require
 
 # Everyday words, which a plugin may well have given to a helper or a submodule.
 _ARGUMENTS = {"attend": ("query", "memory", "tokens", "kernel"), "weigh": ("logits", "visible")}
+_SELECTING = {"pool": ("blocks",), "select": ("x", "query", "pooled", "tokens")}
 
 
 def require_interface(attention: Attention) -> None:
     kind = type(attention)
     own = {*vars(attention), *dict(attention.named_children())}
-    for name, arguments in _ARGUMENTS.items():
+    _require_selection(attention)
+    for name, arguments in (_ARGUMENTS | (_SELECTING if selection_of(attention) else {})).items():
         fits = getattr(kind, name) is getattr(Attention, name) or _overrides(attention, name)
         require(
             fits and name not in own,
@@ -33,14 +35,32 @@ def require_interface(attention: Attention) -> None:
         )
 
 
+def _require_selection(attention: Attention) -> None:
+    kind, selection = type(attention), selection_of(attention)
+    for name in {"selection", *_SELECTING} & dict(attention.named_children()).keys():
+        raise ConfigError(f"{kind.__name__}.{name} is a member of the interface. Give yours another name.")
+    scores = kind.select is not Attention.select and _overrides(attention, "select")
+    if selection is None:
+        require(
+            not scores or any("selection" in names for names in _names_used(kind).values()),
+            f"{kind.__name__} defines select, which has no effect without self.selection = Selection(top_k).",
+        )
+    else:
+        require(
+            selection.reuse or kind.select is not Attention.select,
+            f"{kind.__name__} has a selection, so it must define select(x, query, pooled, tokens).",
+        )
+
+
 def _overrides(attention: Attention, name: str) -> bool:
     """It takes those arguments. A `weigh` that the class's other methods call is a helper of theirs."""
     try:
-        inspect.signature(getattr(attention, name)).bind(*_ARGUMENTS[name])
+        inspect.signature(getattr(attention, name)).bind(*(_ARGUMENTS | _SELECTING)[name])
     except TypeError:
         return False
     used = _names_used(type(attention))
-    return name == "attend" or not any(name in used[method] for method in used.keys() - {name})
+    is_ours = name == "attend" or (name in _SELECTING and selection_of(attention) is not None)
+    return is_ours or not any(name in used[method] for method in used.keys() - {name})
 
 
 def _reached_from(method: str, kind: type) -> set[str]:

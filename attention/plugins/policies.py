@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, TypeVar
 
-from attention.base import Attention
+from attention.base import Attention, pools, selection_of
 from attention.cache import Store
 from attention.cache.evicting_store import EvictingStore
 from attention.cache.eviction import Eviction
@@ -140,10 +140,9 @@ class Policy:
             elif not attention.spec.owns_memory:
                 stores.append(Store(window, store.tokens, stores[-1].kind))
             elif self.eviction is not None:
-                own = (getattr(type(attention), one) is getattr(Attention, one) for one in _READERS)
-                stores.append(
-                    EvictingStore(window, attention, kind, self.eviction, self.quantization, all(own))
-                )
+                own = all(getattr(type(attention), one) is getattr(Attention, one) for one in _READERS)
+                apart = own and not selection_of(attention)
+                stores.append(EvictingStore(window, attention, kind, self.eviction, self.quantization, apart))
             elif self.quantization is not None:
                 stores.append(QuantizedStore(window, attention, kind, self.quantization))
         return stores
@@ -156,6 +155,12 @@ class Policy:
                 f"The attention {name} cannot take {self.name}: its score_mod may read differences of "
                 "indices, which mean nothing once tokens are gone. Have it read tokens.positions, and set "
                 "takes_gaps.",
+            )
+            selection = selection_of(attention)
+            require(
+                not (selection and (selection.reuse or pools(attention))),
+                f"The attention {name} cannot take {self.name}: it selects whole blocks, or by another "
+                "layer's tokens, and an eviction would leave gaps in them.",
             )
             require(
                 type(attention).forward is Attention.forward,

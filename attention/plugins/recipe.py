@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from attention.base import Attention
+import torch
+
+from attention.base import Attention, selection_of
 from attention.errors import ConfigError, require
 from attention.plugins.hybrid import hybrid_name, is_hybrid, names_in
+from attention.plugins.indexer import index_of
 from attention.plugins.members import require_interface
 from attention.plugins.registry import resolve
 from attention.spec import LayerSpec
@@ -70,8 +73,14 @@ class Recipe:
 
     def build(self, spec: LayerSpec) -> Attention:
         own = self.at(spec.layer)
-        attention = resolve(own.name)[1](spec, **own.arguments)
+        variant = resolve(own.name)[1]
+        attention = variant(spec, **own.arguments)
         require_interface(attention)
+        if selection_of(attention):
+            serves = spec.owns_memory and not torch.is_inference_mode_enabled()
+            with torch.inference_mode(False):
+                probed = attention if serves else variant(replace(spec, owns_memory=True), **own.arguments)
+                attention._index = index_of(probed)
         return attention
 
 

@@ -76,8 +76,13 @@ def shared_rotary_key(teacher: Teacher, size: int) -> tuple[Tensor, Tensor, Tens
         query[:, pair] = (queries[:, joining] * factors.repeat_interleave(group, dim=0).conj()).sum(dim=1)
         keys[:, joining] -= factors * key[0, pair]
     # Without RoPE, the rest is best turned by RoPE's mean turn, in which fast pairs cancel out.
-    distances = torch.arange(TYPICAL_DISTANCE).to(teacher.frequencies)[:, None]
-    share = 1 / (1 + distances)
-    mean_turn = (share * torch.exp(-1j * distances * teacher.frequencies)).sum(dim=0) / share.sum()
-    rest = torch.cat([as_channels(keys * mean_turn[:, None]), teacher.key[:, 2 * pairs :]], dim=1)
+    turn = mean_turn(-teacher.frequencies)
+    rest = torch.cat([as_channels(keys * turn[:, None]), teacher.key[:, 2 * pairs :]], dim=1)
     return as_channels(key)[0], as_channels(query), rest
+
+
+def mean_turn(frequencies: Tensor) -> Tensor:
+    """The mean of exp(i frequency distance) over the distances that attention falls on."""
+    distances = torch.arange(TYPICAL_DISTANCE).to(frequencies)[:, None]
+    share = 1 / (1 + distances)
+    return (share * torch.exp(1j * distances * frequencies)).sum(dim=0) / share.sum()

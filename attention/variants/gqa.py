@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from attention.base import Attention
+from attention.base import Attention, selection_of
 from attention.cache import Memory
 from attention.errors import require
 from attention.kernels import ScoreMod, Task
@@ -126,6 +126,8 @@ class GroupedQueryAttention(Attention):
         return self.sinks if self._has_sinks else None
 
     def kernel_task(self) -> Task:
+        if selection_of(self):
+            return "selection"
         return "softmax" if self._softcap is None and not self._has_sinks else "score_mod"
 
     def bilinear_forms(self) -> tuple[Tensor, Tensor] | None:

@@ -32,7 +32,7 @@ from decoder.kernels import tasks_of
 from studies.bench.workloads import packed_positions
 
 # One attention for each kernel and each way of feeding it.
-ATTENTIONS = ("mha", "mla", "alibi", "forgetting", "gated_deltanet")
+ATTENTIONS = ("mha", "mla", "alibi", "forgetting", "gated_deltanet", "dsa", "moba")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from decoder.kernels import choose_kernels
 # An attention for each of them. Those with fla come last, since each of its operators takes minutes to build.
 KERNELS = {
     "mla": "splitk",
-    "alibi": "flex",
+    **dict.fromkeys(("alibi", "dsa", "moba"), "flex"),
     **dict.fromkeys(("forgetting", "gated_deltanet", "mamba2", "linear", "gla", "kda"), "fla"),
 }
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from attention import Context, require
 from attention.memo import remember
 from attention.operations.edits import Edit
+from attention.operations.mask import ALL
 from decoder.analysis.editing import Scope, analysing, editing, with_edit, with_logits
 from decoder.network import Decoder
-
-_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Edges:
     queries: Tensor | None = None
     heads: Sequence[int] | None = None
 
-    def dense(self, x: Tensor, heads: int, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+    def dense(self, x: Tensor, heads: int, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """The pairs as a `[B, 1 or H, T, T]` bool mask, or a part of it. `x` is any `[B, T, ...]` tensor."""
         for chosen in (self.keys, self.queries):
             require(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from decoder.check import forms, full_context, neighbours, passes, weights
+from decoder.check import forms, full_context, neighbours, passes, selection, weights
 from decoder.check.harness import Harness
 
 
@@ -108,6 +108,17 @@ CHECKS = (
         passes.padded,
         "padded rows equal separate ones",
         "Only `kernel` hides the padding, so attend through it, and take each row's positions from `tokens`.",
+    ),
+    Check(
+        selection.selection,
+        "a selection depends only on the earlier tokens of its document",
+        "`pool` takes each block by itself, and `select` each pair of a query and a block. Look for a mean, "
+        "norm or convolution over the blocks or the queries, and for an index that stands for a position.",
+    ),
+    Check(
+        selection.indexer,
+        "the indexer's loss trains only the indexer",
+        "Detach whatever the scores take from a module that the attention's output depends on too.",
     ),
     Check(
         weights.kernels,

@@ -1,5 +1,7 @@
 """Checks that compare two ways of computing the logits. Each returns its error, or raises a `Violation`."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -62,7 +64,7 @@ def decode(harness: Harness) -> float:
     ) -> None:
         (x, context, _), memory = inputs, result[1]
         query = layer.query(x, context.tokens)
-        kernel = kernel_of(layer, query, memory, context.tokens, context)
+        kernel = kernel_of(layer, x, query, memory, replace(context, dense=True))
         for count in (1, 4):
             given = query[:, -count:], memory, context.tokens, kernel
             errors.append(difference(layer.decode(*given), layer.attend(*given)))

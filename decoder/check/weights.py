@@ -11,6 +11,7 @@ from decoder import Decoder
 from decoder.check.harness import (
     DOCUMENTS,
     LENGTH,
+    ROWS,
     Harness,
     Violation,
     difference,
@@ -18,6 +19,7 @@ from decoder.check.harness import (
     positions_of,
     random_ids,
 )
+from decoder.check.selection import longest_block
 
 
 def kernels(harness: Harness) -> float:
@@ -80,7 +82,9 @@ def checkpoint(harness: Harness) -> float:
 def _gradients(decoder: Decoder, positions: Tensor | None = None) -> dict[str, Tensor]:
     """The loss's gradient for each trainable parameter. An unused parameter gets zeros."""
     trained = {name: t for name, t in decoder.named_parameters() if t.requires_grad and t.numel()}
-    loss = decoder.loss(random_ids(), random_ids(seed=1), positions)
+    # A selection needs some finished blocks to choose from.
+    shape = (ROWS, max(LENGTH, 4 * longest_block(decoder))) if positions is None else positions.shape
+    loss = decoder.loss(random_ids(0, shape), random_ids(1, shape), positions)
     found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
     return dict(zip(trained, found, strict=True))
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,9 @@ from torch.nn import functional
 
 from attention import Attention, Context, Memory
 from attention.base import call_layer
+from attention.sparse.layer import LOSS
 from attention.teacher import with_ridge
+from attention.training import ADDED_LOSS, Terms
 from decoder.conversion.copying import copy_what_fits
 
 # Below this relative squared error, a layer is its teacher but for rounding.
@@ -47,21 +50,21 @@ class Example:
     precision: Precision
     first: Memory | None = None
 
-    def attended(self, student: Attention) -> tuple[Tensor, Memory]:
-        context = self.context
+    def attended(self, student: Attention, **changes: Any) -> tuple[Tensor, Memory, Terms]:
+        context = replace(self.context, **changes)
         if student.reads_first_memory:
             context = replace(context, tokens=context.tokens.with_first_memory(self.first or {}))
         with self.precision():
-            return call_layer(student, self.x.float(), context, None)[:2]
+            return call_layer(student, self.x.float(), context, None)
 
     def squared(self, t: Tensor) -> Tensor:
         return (t.float().square().sum(dim=-1) * self.weights).sum()
 
 
 @torch.no_grad()
-def error_of(student: Attention, examples: Sequence[Example]) -> float:
+def error_of(student: Attention, examples: Sequence[Example], dense: bool = False) -> float:
     """The relative squared error of its output."""
-    wrong = sum(one.squared(one.attended(student)[0] - one.output) for one in examples)
+    wrong = sum(one.squared(one.attended(student, dense=dense)[0] - one.output) for one in examples)
     return float(wrong / sum(one.squared(one.output) for one in examples))
 
 
@@ -88,35 +91,55 @@ def match(
 ) -> tuple[float, float]:
     """Train with Adam, a batch a step. Returns the error on the held-out batches before and after.
 
-    A layer that does not improve there keeps its first weights.
+    A layer with an indexer first learns its output with dense attention, and then the indexer learns that
+    attention's weights. A part that does not improve the held-out error keeps its first weights.
 
     Args:
         rate: The peak learning rate, as a share of each parameter's root mean square. It is scaled by the
             size of the first error, since a layer that starts close needs small steps.
     """
-    before = error_of(student.eval(), held_out)
-    if not steps or before < EXACT:
-        return before, before
-    rate *= min(before**0.5, 1)
-    first, groups = deepcopy(student.state_dict()), []
+    before, indexer = error_of(student.eval(), held_out), set(student._index.parameters)
+    others = {name for name, _ in student.named_parameters()} - indexer
+
+    def output_loss(one: Example) -> Tensor:
+        return one.squared(one.attended(student, dense=bool(indexer))[0] - one.output) / one.squared(
+            one.output
+        )
+
+    def indexer_loss(one: Example) -> Tensor:
+        return one.attended(student, dense=True, recording=True)[2][f"{ADDED_LOSS}/{LOSS}"].mean()
+
+    for names, loss, dense in ((others, output_loss, bool(indexer)), (indexer, indexer_loss, False)):
+        error = partial(error_of, student, held_out, dense)
+        if steps and names and (first_error := error() if indexer else before) >= EXACT:
+            first, scale = deepcopy(student.state_dict()), 1 if names is indexer else min(first_error**0.5, 1)
+            _train(student, names, loss, [examples[n % len(examples)] for n in range(steps)], rate * scale)
+            if not error() < first_error:
+                student.load_state_dict(first)
+    return before, error_of(student, held_out) if steps else before
+
+
+def _train(
+    student: Attention,
+    names: set[str],
+    loss: Callable[[Example], Tensor],
+    batches: list[Example],
+    rate: float,
+) -> None:
+    groups, steps = [], len(batches)
     for name, p in student.named_parameters():
         factor = student.parameter_settings[name].lr_factor if name in student.parameter_settings else 1
-        if p.requires_grad and p.numel():
+        if name in names and p.requires_grad and p.numel():
             size = max(float(p.detach().square().mean().sqrt()), SMALLEST_SIZE)
             groups.append({"params": [p], "lr": rate * factor * size})
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12, fused=True)
     warmup = math.ceil(WARMUP_SHARE * steps)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / warmup, 1 - n / steps))
     student.train()
-    for step in range(steps):
-        one = examples[step % len(examples)]
+    for one in batches:
         with torch.enable_grad():
-            loss = one.squared(one.attended(student)[0] - one.output) / one.squared(one.output)
-        loss.backward()
+            loss(one).backward()
         optimizer.step()
-        optimizer.zero_grad()
+        student.zero_grad()
         schedule.step()
-    if (after := error_of(student.eval(), held_out)) < before:
-        return before, after
-    student.load_state_dict(first)
-    return before, before
+    student.eval()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attention import Mask
+from attention.base import pools
 from decoder.network import Decoder
 
 Rows = Sequence[Sequence[int]]
@@ -49,7 +50,7 @@ def prefix_trees(rows: Rows, decoder: Decoder) -> Trees | None:
 
 def _takes_trees(decoder: Decoder) -> bool:
     """In a tree, the token before a token need not be its parent, so each must be taken by itself."""
-    reads_back = any(block.attention.lookback for block in decoder.blocks)
+    reads_back = any(block.attention.lookback or pools(block.attention) for block in decoder.blocks)
     return decoder.keys_in_any_order and not (reads_back or decoder.recurrent_layers or decoder.cache_policy)
 
 

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from attention import ConfigError, require
 from datamodules import Corpus, Tokenizer
 from datamodules.io.secrets import conceal
 from datamodules.progress import say
+from lightning_modules.migrations.texts import whole_history
+from lightning_modules.models import StoredModel
 from lightning_modules.records.caveats import overlap
 from lightning_modules.records.history import History
+from lightning_modules.settings.run_text import held_out_corpus
 from studies.evaluation.harness import HarnessTasks
 from studies.evaluation.needle import Needles
 from studies.evaluation.position import LossByPosition
@@ -33,6 +37,17 @@ class Examinee:
     held_out: Callable[[], Corpus | None]
     trained_on: Collection[int] = ()
     history: Callable[[], History] = History
+
+
+def examinee_of(model: StoredModel, context: int | None) -> Examinee:
+    return Examinee(
+        model.tokenizer,
+        min(model.context, context or model.context),
+        model.architecture.shape.learned_positions,
+        partial(held_out_corpus, model),
+        model.trained_on,
+        partial(whole_history, model),
+    )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +18,11 @@ from lightning_modules.distributed.launch import launch
 from lightning_modules.experiment.publishing import publishing
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.hardware.matmul import matmul_library, using_library
-from lightning_modules.migrations.texts import whole_history
 from lightning_modules.models import StoredModel, open_model
 from lightning_modules.records.caveats import UNCHECKED, Caveats, footnote, other_tokens, unchecked
 from lightning_modules.reporting.figures import write_csv
-from lightning_modules.settings.run_text import held_out_corpus
 from studies.evaluation.against_bytes import draw_against_bytes, panels_of
-from studies.evaluation.examples import Examinee, pose
+from studies.evaluation.examples import examinee_of, pose
 from studies.evaluation.figures import draw_needles, draw_position
 from studies.evaluation.pairing import paired_interval
 from studies.evaluation.settings import NEEDLES, POSITION, Evaluation
@@ -93,7 +90,7 @@ def evaluate_models(
     found = {name: model.check(checks, skip_check) for name, model in models.items()}
     for model in models.values():
         require_policies(model.architecture, list(filter(None, policies)), skip_check)
-    examples = pose(settings, {name: _examinee(model, context) for name, model in models.items()})
+    examples = pose(settings, {name: examinee_of(model, context) for name, model in models.items()})
     fabric, dtypes = launch(device, devices), {}
 
     def measure() -> Results:
@@ -153,17 +150,6 @@ def _held(decoder: Decoder, context: int) -> int:
     length = min(context, eviction.budget + decoder.cache_policy.chunk) if eviction else context
     decoder.hidden(torch.zeros(1, length, dtype=torch.long, device=decoder.head_weight.device), cache=cache)
     return cache.nbytes
-
-
-def _examinee(model: StoredModel, context: int | None) -> Examinee:
-    return Examinee(
-        model.tokenizer,
-        min(model.context, context or model.context),
-        model.architecture.shape.learned_positions,
-        partial(held_out_corpus, model),
-        model.trained_on,
-        partial(whole_history, model),
-    )
 
 
 def _scores(

@@ -14,7 +14,7 @@ from decoder.check.policies import masked_as_streaming
 from decoder.generation.decoding import generate_ids
 from decoder.generation.prefill import prefill
 from decoder.generation.scoring import score
-from tests.models import every_softmax, random_ids, registered, tiny_decoder
+from tests.models import every_softmax, pools_blocks, random_ids, registered, tiny_decoder
 
 EVICTIONS = [name for name, kind in POLICIES.items() if issubclass(kind, Eviction)]
 LAYOUTS = {
@@ -22,6 +22,7 @@ LAYOUTS = {
     "latent": {"variant": "mla"},
     "windows": {"variant": "gqa", "window": [45, 5]},
     "shared": {"variant": "gqa", "layer_groups": LayerGroups(2, "cache")},
+    "indexer": {"variant": {"name": "dsa", "top_k": 10}},
     "hybrid": {"variant": ["gated_deltanet", "forgetting"]},
 }
 every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=list(LAYOUTS))
@@ -58,6 +59,10 @@ def test_a_budget_above_the_length_gives_the_full_caches_logits(name, layout):
 @pytest.mark.parametrize("window", [None, 11])
 def test_streaming_equals_a_full_pass_under_the_same_mask(variant, window):
     decoder, ids = tiny_decoder(variant, window=window).double(), random_ids(2, 26)
+    if pools_blocks(variant):
+        with pytest.raises(ConfigError, match="selects whole blocks"):
+            decoder.new_cache(26, policy=small("streaming"))
+        return
     starts = [0, 1, 8, 15, 22, 23, 24, 25]  # The prompt's chunks count from its end.
     expected = decoder.logits(decoder.hidden(ids, mask=masked_as_streaming(starts, 26, 8, window)))
     assert_close(fed(decoder, ids, small("streaming", 8), 22), expected, atol=1e-10, rtol=0)

@@ -31,6 +31,9 @@ VALUES = {
     "forgetting": lambda: 2 * HEADS * HEAD_DIM + HEADS,
     "value_residual": lambda: 2 * HEADS * HEAD_DIM,
     **dict.fromkeys(("sigmoid", "softpick", "stick_breaking"), lambda: 2 * HEADS * HEAD_DIM),
+    "dsa": lambda **_: 4 * HEAD_DIM + 8,
+    "dsa_mla": lambda **_: 8 + 4 + 8,
+    **dict.fromkeys(("moba", "quest", "nsa"), lambda **_: 4 * HEAD_DIM),
     "gta": lambda kv_heads=2, rope_dim=4: kv_heads * HEAD_DIM + rope_dim,
 }
 
@@ -73,11 +76,15 @@ def test_logits_equal_one_pass_and_bytes_equal_the_formula(name, share, window, 
     groups = LayerGroups(2, share) if share else None
     decoder = tiny_decoder(variant, layers=3, layer_groups=groups, window=window).double()
     values = VALUES[variant["name"]](**{key: value for key, value in variant.items() if key != "name"})
+    room = [tokens and max(tokens, variant.get("block_size", 1)) for tokens in room]
     cache = decoder.new_cache(CAPACITY)
 
     def assert_bytes(rows):
         assert [allocated(store) for store in cache.stores] == [rows * tokens * values * 8 for tokens in room]
-        assert cache.nbytes == rows * sum(room) * values * 8
+        # Each layer pools for itself, over the whole capacity.
+        pooled = {"moba": 2, "quest": 4, "nsa": 4}.get(variant["name"], 0) * HEAD_DIM
+        blocks = 3 * pooled * -(-CAPACITY // variant.get("block_size", 1))
+        assert cache.nbytes == rows * (sum(room) * values + blocks) * 8
 
     ids = random_ids(5, 12)
     expected = decoder(ids)

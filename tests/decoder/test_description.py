@@ -12,8 +12,8 @@ from lightning_modules.settings.config_files import read_config
 from tests.models import (
     VARIANTS,
     VOCABULARY,
-    every_softmax,
     every_variant,
+    mechanisms_for,
     random_ids,
     registered,
     tiny_architecture,
@@ -42,7 +42,7 @@ def test_cache_of_the_lrkv_128m_model():
     assert round(cached_values({"name": "lrkv", "rank": 46}, shape) / cached_values("mha", shape), 3) == 0.526
 
 
-@every_softmax
+@mechanisms_for("softmax", "score_mod", "weigh")
 def test_agrees_with_a_real_pass(variant):
     # The first two layers share a cache, and the third is alone.
     architecture = tiny_architecture(variant, layers=3, layer_groups=LayerGroups(2, "cache"))

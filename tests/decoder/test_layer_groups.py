@@ -57,7 +57,7 @@ def test_cache_gives_a_follower_its_leaders_memory_and_no_unused_parameter(varia
     for block in decoder.blocks:
         block.attention.register_forward_hook(lambda module, inputs, result: memories.append(result[1]))
     found = gradients(decoder, decoder.loss(IDS, IDS))
-    assert memories[1] is memories[0]
+    assert all(memories[1][name] is t for name, t in memories[0].items())
     assert memories[2] is not memories[0]
     assert not shared_names(*decoder.blocks[:2])
     assert all(gradient.any() for gradient in found.values() if gradient.numel())

@@ -44,7 +44,8 @@ def test_a_token_changes_its_own_and_later_logits_only(variant):
     edited = IDS.clone()
     edited[:, 7] = (edited[:, 7] + 1) % VOCABULARY
     changed = (decoder(edited) != decoder(IDS)).any(dim=-1)
-    assert torch.equal(changed, (torch.arange(12) >= 7).expand(2, -1))
+    reached = 8 if "top_k" in variant else 12  # A later token need not select it.
+    assert torch.equal(changed[:, :reached], (torch.arange(reached) >= 7).expand(2, -1))
 
 
 def test_each_layer_has_its_own_window():
@@ -67,7 +68,8 @@ def test_a_cast_to_bf16_and_back_leaves_rope_exact(variant):
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 @pytest.mark.filterwarnings("error")
 def test_a_step_in_bf16_follows_fp32_and_lowers_the_loss(variant, precision):
-    decoder = Decoder(tiny_architecture(variant))
+    # Rounding can change a selection, and with it the gradient. So here it has room for each document.
+    decoder = Decoder(tiny_architecture(variant | ({"top_k": 10} if "top_k" in variant else {})))
     exact = gradients(decoder, decoder.loss(IDS, TARGETS, POSITIONS))
     if precision == "bf16-true":
         decoder.bfloat16()
@@ -79,8 +81,9 @@ def test_a_step_in_bf16_follows_fp32_and_lowers_the_loss(variant, precision):
     before = loss()
     found = gradients(decoder, before)
     # Softpick's gradient has a pole where a row's logits are all near zero, so rounding can move it far.
-    smooth = variant["name"] != "softpick"
+    # An indexer's has a step at each ReLU.
     for name, parameter in decoder.named_parameters():
+        smooth = variant["name"] != "softpick" and "index_" not in name
         assert (found[name] - exact[name]).norm() <= 0.1 * exact[name].norm() or not smooth, name
         parameter.data -= 2e-3 * found[name]
     assert before.dtype == torch.float32

@@ -31,7 +31,10 @@ class Scenario:
             positions = packed([length // 3, length - length // 3], [length - 1, 1])
         if not self.cached:
             logits = decoder(ids, positions)
-            return {"logits": logits.detach()} | gradients(decoder, logits.float().sin().sum() / length)
+            loss = logits.float().sin().sum() / length
+            if any(block.attention._index.parameters for block in decoder.blocks):  # Only that reaches it.
+                loss = loss + decoder.loss(ids, ids, positions) / length
+            return {"logits": logits.detach()} | gradients(decoder, loss)
         cache = decoder.new_cache(length)
         spans = [slice(0, -4), slice(-4, -1), slice(-1, None)] if length > 4 else [slice(None)]
         with torch.no_grad():

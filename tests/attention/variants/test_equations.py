@@ -149,7 +149,8 @@ def test_differential_rounds_an_odd_number_of_heads_up(assert_equal):
 
 @every_variant
 def test_only_relative_positions_matter(variant):
-    layer = build(**variant)
+    # Blocks and the first tokens count from a document's start, so a selection gets room for all keys.
+    layer = build(**variant | ({"top_k": 99} if "top_k" in variant else {}))
     assert_close(run(layer, start=1000), run(layer), atol=1e-10, rtol=0)
 
 
@@ -157,7 +158,7 @@ def test_only_relative_positions_matter(variant):
 def test_bilinear_forms_give_the_logits_between_tokens_at_one_position(variant):
     layer = build(**variant)
     forms = layer.bilinear_forms()
-    if variant["name"] in ("eg_mla", "tpa") or layer.kernel_task() == "recurrence":
+    if variant["name"] in ("eg_mla", "tpa", "nsa") or layer.kernel_task() == "recurrence":
         assert forms is None
         return
     # The forms leave out norms, biases and a separate rotary key.
@@ -166,7 +167,7 @@ def test_bilinear_forms_give_the_logits_between_tokens_at_one_position(variant):
             setattr(layer, name, nn.Identity())
         elif isinstance(module, nn.Linear):
             module.bias = None
-    if variant["name"] == "mla":
+    if variant["name"] in ("mla", "dsa_mla"):
         nn.init.zeros_(layer.to_rotary_key.weight)
     tokens = Tokens(IDS, torch.full_like(IDS, 5))
     keys, _ = layer.expand(layer.memory(X[None], tokens), tokens)

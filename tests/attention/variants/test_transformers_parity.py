@@ -49,7 +49,9 @@ def assert_same_logits(decoder, oracle, attention_weights, record_property, gain
         layer = {theirs: block.get_submodule(ours).weight for ours, theirs in BLOCK.items()}
         layer |= {f"self_attn.{name}": t for name, t in attention_weights(block.attention).items()}
         for name, t in layer.items():
-            weights[f"model.layers.{index}.{name}{'' if 'lambda_' in name else '.weight'}"] = t
+            weights[
+                f"model.layers.{index}.{name}{'' if 'lambda_' in name or 'bias' in name else '.weight'}"
+            ] = t
     weights |= {name: t - gain_offset for name, t in weights.items() if name.endswith("norm.weight")}
     oracle.load_state_dict(weights, strict=True)
     ids = random_ids(2, 40)
@@ -153,3 +155,54 @@ def test_deepseek(q_rank, record_property):
         rope_interleave=False,
     )
     assert_same_logits(decoder, DeepseekV3ForCausalLM(config), weights, record_property)
+
+
+@pytest.mark.parametrize(("family", "reuses"), [("DeepseekV32", False), ("GlmMoeDsa", True)])
+def test_deepseeks_sparse_attention(family, reuses, record_property):
+    import transformers
+
+    def interleaved(t):
+        """The last six rows, which RoPE rotates, in the order in which it pairs neighbours."""
+        return torch.cat([t[..., :-6, :], t[..., [-6, -3, -5, -2, -4, -1], :]], dim=-2)
+
+    def weights(layer):
+        own = {
+            "q_a_proj": layer.query_down.weight,
+            "q_a_layernorm": layer.query_norm.weight,
+            "q_b_proj": interleaved(layer.to_query.weight.view(4, 14, 10)).flatten(0, 1),
+            "kv_a_proj_with_mqa": interleaved(torch.cat([layer.down.weight, layer.to_rotary_key.weight])),
+            "kv_a_layernorm": layer.latent_norm.weight,
+            "kv_b_proj": layer.up.weight,
+        }
+        if layer.selection.reuse:
+            return own
+        (key, norm), order = layer.index_key, [0, 3, 1, 4, 2, 5, *range(6, 12)] if reuses else range(12)
+        key.bias.data.zero_(), layer.index_weight.bias.data.zero_()
+        return own | {
+            "indexer.wq_b": layer.index_query.weight.view(16, 12, 10)[:, order].flatten(0, 1),
+            "indexer.wk": key.weight[order, :],
+            "indexer.k_norm": norm.weight[list(order)],
+            "indexer.k_norm.bias": norm.bias[list(order)],
+            "indexer.weights_proj": layer.index_weight.weight,
+        }
+
+    # With so many index heads no score is exactly zero, which would be a tie.
+    sizes = {"kv_rank": 12, "rope_dim": 6, "q_rank": 10, "top_k": 7, "index_heads": 16, "index_dim": 12}
+    decoder = tiny_decoder([{"name": "dsa_mla", **sizes, "reuse": reuse} for reuse in (False, reuses)])
+    config = getattr(transformers, f"{family}Config")(
+        **common_settings(decoder),
+        **({"indexer_types": ["full", "shared"]} if reuses else {}),
+        num_key_value_heads=4,
+        mlp_layer_types=["dense"] * 2,
+        kv_lora_rank=12,
+        q_lora_rank=10,
+        qk_rope_head_dim=6,
+        qk_nope_head_dim=8,
+        v_head_dim=8,
+        index_topk=7,
+        index_n_heads=16,
+        index_head_dim=12,
+    )
+    assert_same_logits(
+        decoder, getattr(transformers, f"{family}ForCausalLM")(config), weights, record_property
+    )

@@ -16,11 +16,12 @@ from attention.plugins import registry
 from decoder import Shape
 from decoder.check import Conditions
 from decoder.check.checks import CHECKS
-from tests.decoder.check import specimens, specimens_in_time
+from tests.decoder.check import specimens, specimens_in_time, specimens_sparse
 from tests.decoder.check.specimens import Latent, plugin
 from tests.models import every_mechanism, task_of
 
-BROKEN, SOUND = specimens.BROKEN | specimens_in_time.BROKEN, specimens.SOUND | specimens_in_time.SOUND
+BROKEN = specimens.BROKEN | specimens_in_time.BROKEN | specimens_sparse.BROKEN
+SOUND = specimens.SOUND | specimens_in_time.SOUND | specimens_sparse.SOUND
 SMALL = Shape(layers=1, width=32, heads=4, ffn_width=8)
 check_attention = partial(studies.check_attention, conditions=Conditions(48))
 
@@ -40,7 +41,7 @@ def test_every_built_in_passes(variant):
     # A norm on each head magnifies the rounding where a query and the few keys so far are near orthogonal.
     errors = [result.error or 0 for result in report.results if result.name != "precision" or not recurrent]
     assert max(errors) < (1e-10 if recurrent else 1e-12)
-    assert report.facts.shift_sensitivity < 1e-12
+    assert report.facts.shift_sensitivity < 1e-12 or "top_k" in variant  # It counts from the start.
     assert (report.facts.sharing_obstacle is None, report.facts.state_values == 0) == (not recurrent,) * 2
 
 

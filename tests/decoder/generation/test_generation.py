@@ -9,7 +9,15 @@ from attention import ConfigError
 from decoder import LayerGroups, Sampling
 from decoder.generation.decoding import generate_ids
 from decoder.generation.prefill import prefill
-from tests.models import MECHANISMS, every_mechanism, random_ids, task_of, tiny_decoder, windowed
+from tests.models import (
+    MECHANISMS,
+    every_mechanism,
+    pools_blocks,
+    random_ids,
+    task_of,
+    tiny_decoder,
+    windowed,
+)
 
 # Id 0 pads, and is also a real token here, as where the pad token is the end token.
 PROMPTS = [[5, 0, 9], [0], random_ids(1, 9)[0].tolist(), [7, 7, 0, 0]]
@@ -52,7 +60,11 @@ def reads_in_order(variant):
     ("variant", "layout"),
     [
         *(
-            pytest.param(variant, "never a tree" if reads_in_order(variant) else "tree", id=name)
+            pytest.param(
+                variant,
+                "never a tree" if reads_in_order(variant) or pools_blocks(variant) else "tree",
+                id=name,
+            )
             for name, variant in MECHANISMS.items()
         ),
         # These rebuild their keys from the cached tokens' ids, and from their positions.

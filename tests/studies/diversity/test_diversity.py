@@ -61,7 +61,7 @@ def test_a_change_of_a_heads_basis_changes_nothing():
 def test_every_attention_is_measured_from_activations_and_padding_is_left_out(variant):
     decoder, ids = tiny_decoder(variant), random_ids(1, 12)
     grams = activation_grams(decoder, text(ids[:, :7]))
-    assert all(1 < diversity_of(grams[layer]).uncentered <= 4 for layer in range(2))
+    assert all(1 < diversity_of(grams[layer]).uncentered <= len(grams[layer]) for layer in range(2))
     padded = text(ids)[0] | {"targets": ids.masked_fill(torch.arange(12) >= 7, -100)}
     torch.testing.assert_close(activation_grams(decoder, [padded]), grams)
 
