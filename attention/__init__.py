@@ -19,6 +19,7 @@ from attention.precision import at_least_fp32
 from attention.rebuilding import decode_in_blocks
 from attention.recurrent import Recurrent
 from attention.rotary import Rotary, Yarn
+from attention.scan import Scan
 from attention.sparse.selection import Selection
 from attention.spec import LayerSpec
 from attention.teacher import Teacher
@@ -40,6 +41,7 @@ __all__ = [
     "Recipe",
     "Recurrent",
     "Rotary",
+    "Scan",
     "ScoreMod",
     "Seen",
     "Selection",

@@ -18,6 +18,7 @@ class Context:
         history: The cached tokens and those of this pass, as the memory has them.
         kernel: Computes attention under this layer's masks.
         slot: This layer's part of the KV cache, if there is one.
+        beside: In a parallel layer, those of its further attentions.
         recording: This pass computes a training loss, so loss terms and logged values count.
         dense: A layer that selects its keys attends to all of them, as in its warm-up.
         selected: An earlier layer's selection, for one that reuses it. None if that saw all keys.
@@ -28,5 +29,6 @@ class Context:
     kernel: Kernel
     slot: Slot | None = None
     recording: bool = False
+    beside: tuple[Slot, ...] = ()
     dense: bool = False
     selected: Tensor | None = None

@@ -86,7 +86,8 @@ def evaluate_command(arguments: list[str]) -> None:
         )
         print()
     if summary["text"]:
-        within = f"loss_within ends at position {summary['trained_context']:,}"
+        longest = max(row["context"] for row in summary["scores"] if row["task"] == "position")
+        within = f"loss_within ends at position {min(summary['trained_context'], longest):,}"
         print(f"Loss by position is on {summary['text']}, and {within}.")
     for model, task, *caveat in dict.fromkeys(
         (row["model"], row["task"], *one) for row in summary["scores"] for one in row["caveats"].items()

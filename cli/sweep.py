@@ -21,7 +21,17 @@ from studies.sweep.file import SweepFile, read_sweep, sweep_of
 from studies.sweep.plan import PLAN_FILE, Plan
 from studies.sweep.planning import make_plan
 
-PRINTED_TABLES = ("results", "rivals", "problems", "recall_seeds", "recall", "scores", "compute", "cost")
+PRINTED_TABLES = (
+    "results",
+    "rivals",
+    "problems",
+    "recall_seeds",
+    "recall",
+    "tasks",
+    "scores",
+    "compute",
+    "cost",
+)
 
 
 def sweep_command(arguments: list[str]) -> int:
@@ -42,7 +52,7 @@ def compare_command(arguments: list[str]) -> int:
     parser = _parser(
         "compare",
         "Check attentions, match their sizes, tune their rates, train them over seeds, measure recall, "
-        "length and speed, and write one report. Further flags are `fit`'s.",
+        "state tracking, length and speed, and write one report. Further flags are `fit`'s.",
     )
     add = parser.add_argument
     add("attentions", metavar="ATTENTION", nargs="+", help="Names, plugin files, or '{name: lrkv, rank: 8}'.")

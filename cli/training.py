@@ -31,6 +31,7 @@ HEADLINES = (
     "val_em",
     "val_f1",
     "val_accuracy",
+    "val_accuracy_beyond",
 )
 QA_HEADLINES = ("/em", "/accuracy", "/answer_ppl", "/trained_on")
 MATCHING = ("match_steps", "match_lr", "calibration_tokens")

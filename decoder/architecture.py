@@ -7,6 +7,8 @@ from typing import Any, get_args
 import torch
 
 from attention import LayerSpec, Recipe, Rotary, origin_of, require
+from attention.plugins.recipe import OF
+from attention.plugins.registry import BESIDE
 from attention.spec import Init
 from decoder.shape import RemembersGiven
 from decoder.shape import Shape as Shape
@@ -101,6 +103,9 @@ class Architecture:
         return replace(self, attention=Recipe.repeating(pattern), shape=shape)
 
     def _resolved(self, recipe: Recipe) -> Recipe:
+        if BESIDE in recipe.name:
+            parts = [self._resolved(Recipe.parse(one)).to_dict() for one in recipe.arguments[OF]]
+            return Recipe(recipe.name, {OF: parts})
         if None not in recipe.arguments.values() or origin_of(recipe.name) is not None:
             return recipe
         with torch.device("meta"):

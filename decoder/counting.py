@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from attention import Attention, Context, Mask, Memory, Recurrent, ShortConv, Tokens
+from attention import Attention, Context, Mask, Memory, ShortConv, Tokens
 from attention.base import pools, selection_of
 from attention.kernels import Backend, LogitChange, Parts, Updates
 from attention.kernels.interface import TASKS
 from attention.operations import softmax
+from attention.operations.scan import Rule, State
 from attention.operations.selection import Chosen
+from attention.parallel import Parallel
 from attention.sparse.layer import SELECTED
+from attention.stateful import Stateful
 from decoder.network import Decoder
 
 
@@ -35,7 +38,7 @@ class Counting(Backend):
         for module in decoder.modules():
             if isinstance(module, ShortConv):
                 module.register_forward_hook(self._count_convolution)
-            elif isinstance(module, Attention) and not isinstance(module, Recurrent):
+            elif isinstance(module, Attention) and not isinstance(module, Stateful | Parallel):
                 module.register_forward_hook(self._count_reads)
                 if selection_of(module):
                     module.select = partial(self._count_scores, module.select)  # type: ignore[method-assign]
@@ -82,11 +85,23 @@ class Counting(Backend):
     def recurrent(
         self, query: Tensor, updates: Updates, mask: Mask, scale: float, state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Each token writes to the state and reads it, and the delta rule reads it once more."""
-        (rows, length, heads, key_size), value_size = query.shape, updates.values.shape[-1]
-        self.flops += 2 * query.numel() * value_size * (2 if updates.beta is None else 3)
+        """A step writes to the state and reads it. The delta rule reads it again, and `a` and `b` do both."""
+        (rows, length, heads, key_size), form = query.shape, updates.form
+        value_size = form.value_size
+        self.flops += 2 * query.numel() * value_size * (2 + form.delta + 2 * form.general)
         total = _depending_on(query, *vars(updates).values())
         return total.repeat(rows, length, heads, value_size), total.repeat(rows, heads, key_size, value_size)
+
+    def scan(
+        self, rule: Rule, query: Tensor, memory: State, mask: Mask, state: State
+    ) -> tuple[Tensor, State]:
+        """One step stands for all."""
+        before = self.products.get_total_flops()
+        if not torch.is_grad_enabled():  # The counter cannot follow a view of a parameter into a module.
+            state = {name: t.detach() for name, t in state.items()}
+        heads, state = rule.step(state, query[:, 0], {name: t[:, 0] for name, t in memory.items()})
+        self.flops += (self.products.get_total_flops() - before) * (query.shape[1] - 1)
+        return heads[:, None].repeat(1, query.shape[1], 1, 1), state
 
     def _count_reads(
         self, layer: Attention, given: tuple[Any, Context, Any], result: tuple[Any, Memory]

@@ -41,8 +41,8 @@ class Kernels(KernelChoice):
 
 
 def tasks_of(architecture: Architecture) -> list[Task]:
-    """What each layer needs of a kernel."""
-    return [block.attention.kernel_task() for block in skeleton(architecture).blocks]
+    """What each attention needs of a kernel."""
+    return [attention.kernel_task() for attention in skeleton(architecture).attentions]
 
 
 def choose_kernels(
@@ -136,7 +136,8 @@ def _specialists(
 def _shallow(architecture: Architecture) -> Architecture:
     """One layer of each attention. With outputs that start at zero, any two kernels would agree."""
     layers = max(len(architecture.attention.pattern), 2)
-    shape = replace(architecture.shape, layers=layers, ffn_width=64, learned_positions=None)
+    # With a small epsilon, the norm of a head near zero would magnify any rounding.
+    shape = replace(architecture.shape, layers=layers, ffn_width=64, learned_positions=None, norm_eps=0.01)
     return Architecture(architecture.attention, TRIAL_TOKENS, shape, init="fan_in")
 
 

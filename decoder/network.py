@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from attention import Cache, ConfigError, Context, Kernel, Mask, Memory, Recurrent, Tokens, require
+from attention import Attention, Cache, ConfigError, Context, Kernel, Mask, Memory, Tokens, require
 from attention.base import selection_of
 from attention.cache import Step
 from attention.kernels import BACKENDS, Backend
+from attention.parallel import has_weights, parts_of
 from attention.plugins.policies import Policy
 from attention.precision import compute_dtype
 from attention.sparse.layer import SELECTED
@@ -31,7 +32,7 @@ from decoder.loss import (
     token_cross_entropy,
 )
 from decoder.passes import Analysis, build_pass, for_each_row
-from decoder.stores import kept_tokens
+from decoder.stores import kept_tokens, warm_up_of
 
 # The most tokens of a prompt that one pass reads into a cache.
 CPU_CHUNK, GPU_CHUNK = 4096, 16_384
@@ -94,14 +95,21 @@ class Decoder(nn.Module):
             "`model.window` reaches only recurrent layers, which have no window. Leave it out.",
         )
         self._kept = kept_tokens(architecture, [block.attention for block in self.blocks])
+        self._warm_ups = [warm_up_of(block.attention) for block in self.blocks]
+        self._parts = [len(parts_of(block.attention)) for block in self.blocks]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """One for each store of a cache: each layer's, or the parts of a parallel one."""
+        return [part for block in self.blocks for part in parts_of(block.attention)]
 
     @property
     def keys_in_any_order(self) -> bool:
-        return all(block.attention.keys_in_any_order for block in self.blocks)
+        return all(attention.keys_in_any_order for attention in self.attentions)
 
     @property
     def recurrent_layers(self) -> list[int]:
-        return [layer for layer, block in enumerate(self.blocks) if isinstance(block.attention, Recurrent)]
+        return [layer for layer, block in enumerate(self.blocks) if not has_weights(block.attention)]
 
     @property
     def softmax_layers(self) -> list[int]:
@@ -264,9 +272,10 @@ class Decoder(nn.Module):
                 memory = None
             if block.attention.reads_first_memory:
                 context = replace(context, tokens=context.tokens.with_first_memory(first))
-            if selection := selection_of(block.attention):
-                dense = context.dense or (context.recording and self.steps_trained < selection.warmup_steps)
-                context = replace(context, dense=dense, selected=selected if selection.reuse else None)
+            if context.recording and self.steps_trained < self._warm_ups[layer]:
+                context = replace(context, dense=True)
+            if (selection := selection_of(block.attention)) and selection.reuse:
+                context = replace(context, selected=selected)
             # A block that is computed again would append to its cache, or be recorded, again.
             once = context.slot is not None or context.kernel.edits is not None
             if self.activation_checkpointing and torch.is_grad_enabled() and not once:
@@ -298,12 +307,16 @@ class Decoder(nn.Module):
         chosen = self.cache_policy if policy is None else Policy.parse(policy)
         if chosen is None:
             return Cache(capacity, self._kept, self._identity, chunk)
-        attentions = [block.attention for block in self.blocks]
         require(self.softmax_layers, f"{chosen.name} needs a KV cache, and every layer here is recurrent.")
         for layer in self.softmax_layers:
-            chosen.require_for(attentions[layer], self.architecture.attention.at(layer).name)
+            for part in filter(has_weights, parts_of(self.blocks[layer].attention)):
+                chosen.require_for(part, self.architecture.attention.at(layer).name)
         return Cache(
-            capacity, self._kept, self._identity, chunk or chosen.chunk, partial(chosen.stores, attentions)
+            capacity,
+            self._kept,
+            self._identity,
+            chunk or chosen.chunk,
+            partial(chosen.stores, self.attentions),
         )
 
     def extend(
@@ -339,4 +352,6 @@ class Decoder(nn.Module):
             Kernel(self.backend, mask or Mask(fixed_shapes=fixed)),
             for_each_row(positions, ids),
         )
-        return build_pass(self.architecture, kernel, ids, positions, cached, self.analyses, recording)
+        return build_pass(
+            self.architecture, kernel, ids, positions, cached, self.analyses, recording, self._parts
+        )

@@ -22,12 +22,14 @@ def build_pass(
     cached: tuple[Cache, Step] | None,
     analyses: Sequence[Analysis],
     recording: bool,
+    parts: Sequence[int],
 ) -> list[Context]:
     """A context for each layer. It reads no Python number that changes between two static steps.
 
     Args:
         kernel: The backend, with a mask to which each layer adds the documents and its window.
         cached: A cache that has already counted the step's tokens.
+        parts: How many stores each layer has.
     """
     base, on_host = kernel.mask, positions if positions is not None and positions.is_cpu else None
     rotaries = architecture.rotaries
@@ -44,14 +46,17 @@ def build_pass(
     shared: dict[Hashable, Keys] = {}
     kernels: dict[Hashable, Kernel] = {}
     own, documents, contexts = Keys(tokens, times=base.times), tokens.positions if bounded else None, []
+    first = 0
     for layer, (window, rotary) in enumerate(zip(architecture.windows, rotaries, strict=True)):
-        slot = None if cached is None else cache.stores[layer].open(tokens, step, shared)
+        stores, first = cache.stores[first : first + parts[layer]] if cached else [], first + parts[layer]
+        slots = [store.open(tokens, step, shared) for store in stores]
+        slot = slots[0] if slots else None
         keys = own if slot is None else slot.keys
         if (window, keys.kind) not in kernels:
             mask = Mask(documents, window, on_host, keys.times, base.rules, fixed)
             kernels[window, keys.kind] = Kernel(kernel.backend, mask)
         new, history = tokens.with_rotary(rotary), keys.tokens.with_rotary(rotary)
-        context = Context(new, history, kernels[window, keys.kind], slot, recording)
+        context = Context(new, history, kernels[window, keys.kind], slot, recording, tuple(slots[1:]))
         for analysis in analyses:
             context = analysis(layer, context)
         contexts.append(context)

@@ -1,15 +1,16 @@
-"""How many tokens each layer's store must keep."""
+"""What the decoder has to know of its attentions before a pass."""
 
 from collections.abc import Sequence
 
-from attention import Attention, Recurrent, require
+from attention import Attention, Selection, require
 from attention.base import selection_of
+from attention.parallel import has_weights, parts_of
 from decoder.architecture import Architecture
 
 
 def kept_tokens(architecture: Architecture, attentions: Sequence[Attention]) -> list[int | None]:
-    """The newest so many, or None for all. A block is pooled from the store, so that holds a whole one."""
-    sizes = [selection.block_size if selection else 0 for selection in map(selection_of, attentions)]
+    """For each store the newest so many, or None for all. A block is pooled from its store, so must fit."""
+    sizes = [max((one.block_size for one in _selections(attention)), default=0) for attention in attentions]
     kept = [window and max(window, size) for window, size in zip(architecture.windows, sizes, strict=True)]
     for layers in architecture.groups if architecture.layer_groups.share == "cache" else ():
         windows = [kept[layer] or 0 for layer in layers]
@@ -23,4 +24,14 @@ def kept_tokens(architecture: Architecture, attentions: Sequence[Attention]) -> 
             "have the same window and block size.",
         )
         source = keys if selection else source
-    return [0 if isinstance(one, Recurrent) else size for one, size in zip(attentions, kept, strict=True)]
+    parts = [(part, size) for one, size in zip(attentions, kept, strict=True) for part in parts_of(one)]
+    return [size if has_weights(part) else 0 for part, size in parts]
+
+
+def warm_up_of(attention: Attention) -> int:
+    """The steps of training in which it attends densely."""
+    return max((one.warmup_steps for one in _selections(attention)), default=0)
+
+
+def _selections(attention: Attention) -> list[Selection]:
+    return list(filter(None, map(selection_of, parts_of(attention))))

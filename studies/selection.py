@@ -16,6 +16,7 @@ from torch import Tensor
 from attention import ConfigError, Context
 from attention.base import selection_of
 from attention.operations.edits import Edit
+from attention.parallel import parts_of
 from datamodules.progress import say
 from decoder import Decoder
 from decoder.analysis.editing import analysing, with_edit
@@ -47,7 +48,10 @@ def beside_dense(run: Path, source: str, context: int) -> dict[str, Any]:
         context: That of the conversion. The comparison takes at least four times the budget.
     """
     model = open_model(run)
-    selections = [selection_of(block.attention) for block in skeleton(model.architecture).blocks]
+    selections = [
+        next(filter(None, map(selection_of, parts_of(block.attention))), None)
+        for block in skeleton(model.architecture).blocks
+    ]
     budgets, top_k = {}, 0
     for layer, one in ((layer, one) for layer, one in enumerate(selections) if one):
         budgets[layer] = top_k = top_k if one.reuse else one.top_k

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from attention import LayerSpec, Recipe, available, register
 from attention.base import pools
+from attention.parallel import Parallel
 from attention.plugins import registry
 from decoder import Architecture, Decoder, LayerGroups, Shape
 
@@ -24,6 +25,7 @@ _OPTIONS = [
     {"name": "moba", "top_k": 5, "block_size": 2, "softcap": 2.0, "sinks": True},
     {"name": "quest", "top_k": 6, "block_size": 3},
     {"name": "nsa", "top_k": 8, "block_size": 2, "local": 3},
+    {"name": "gated_deltanet", "conv_size": 0, "max_beta": 2.0, "key_heads": 2},
     {"name": "lrkv", "qk_norm": True, "rank": 3},
     {"name": "lrkv", "rope": "factored", "rank": 4},
     {"name": "lrkv", "rope": "factored", "rank": 0},
@@ -51,7 +53,16 @@ HYBRID = ["gated_deltanet", "gated_deltanet", "gated_deltanet", "gqa"]
 
 
 def task_of(variant) -> str:
-    return Recipe.parse(variant).build(LayerSpec(32, 4, 8)).kernel_task()
+    layer = Recipe.parse(variant).build(LayerSpec(32, 4, 8))
+    return "parallel" if isinstance(layer, Parallel) else layer.kernel_task()
+
+
+def is_recurrent(variant) -> bool:
+    return task_of(variant) in ("recurrence", "scan")
+
+
+def shares_a_cache(variant) -> bool:
+    return task_of(variant) not in ("recurrence", "scan", "parallel")
 
 
 def pools_blocks(variant) -> bool:
@@ -65,12 +76,12 @@ def mechanisms_for(*tasks):
 
 every_plain_softmax = mechanisms_for("softmax")
 every_softmax = mechanisms_for("softmax", "score_mod", "weigh", "selection")
-every_recurrence = mechanisms_for("recurrence")
+every_recurrence = mechanisms_for("recurrence", "scan")
 
 
 def windowed(variant):
     """The variant, in a hybrid if it has no window of its own."""
-    return [variant, "gqa"] if task_of(variant) == "recurrence" else variant
+    return [variant, "gqa"] if is_recurrent(variant) else variant
 
 
 def tiny_architecture(

@@ -28,6 +28,13 @@ FAMILIES = {
     "llama": ("llama", _GROUPED),
     "llama_biases": ("llama", _GROUPED | {"attention_bias": True, "mlp_bias": True}),
     "qwen3": ("qwen3", _GROUPED | {"head_dim": 8}),
+    "qwen3_5_text": (
+        "qwen3_5_text",
+        _GROUPED
+        | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_conv_kernel_dim": 3}
+        | {"linear_key_head_dim": 6, "linear_value_head_dim": 10}
+        | {"linear_num_key_heads": 3, "linear_num_value_heads": 6},
+    ),
     "gpt2": ("gpt2", {}),
     "gpt2_scaled": (
         "gpt2",

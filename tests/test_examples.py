@@ -52,6 +52,7 @@ COMPARISON = {
     "seeds": [0],
     "tune": False,
     "recall": False,
+    "synthetic": False,
     "bench": {"contexts": [16], "repeats": 1},
 }
 

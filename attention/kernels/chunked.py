@@ -7,6 +7,10 @@ from the state S, let g_i be the sum of the log decays up to token i. Then:
     u_i = beta_i (v_i - S^T exp(g_i) k_i - sum_{j < i} <k, k>_ij u_j)      a triangular system
     o_i = S^T exp(g_i) q_i + sum_{j <= i} <q, k>_ij u_j
     S  <- exp(g_last) S + sum_j exp(g_last - g_j) k_j u_j^T
+
+The general form writes v_i under k_i, and under b_i what a_i reads from the state before it:
+
+    u_i = S^T exp(g_{i-1}) a_i + sum_{j < i} (<a, b>_{i-1,j} u_j + <a, k>_{i-1,j} v_j)
 """
 
 import math
@@ -22,12 +26,13 @@ from attention.precision import negligible, without_autocast
 
 # Tokens in a chunk: powers of two. A decay for each channel costs one product for each halving.
 CHUNK, CHUNK_PER_CHANNEL = 64, 32
+FEWEST_TOKENS = 2
 # A log decay that leaves nothing of the state, even in fp64. Unlike -inf, its sums can be subtracted.
 FORGET = -1000.0
 
 
 class Chunked(Backend):
-    """Runs on any device, in fp32. One token takes one step of the reference."""
+    """Runs on any device, in fp32. A decoding step, with its sub-steps, takes the reference."""
 
     tasks = ("recurrence",)
 
@@ -35,7 +40,7 @@ class Chunked(Backend):
         self, query: Tensor, updates: Updates, mask: Mask, scale: float, state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         rows, length, heads, key_size = query.shape
-        if length == 1:
+        if length <= FEWEST_TOKENS:
             return reference(query, updates, mask, scale, state)
         log_decay = _with_resets(updates, mask)
         size = min(CHUNK if log_decay.shape[-1] == 1 else CHUNK_PER_CHANNEL, 2 ** (length - 1).bit_length())
@@ -48,7 +53,12 @@ class Chunked(Backend):
 
         with without_autocast(query):
             since_start, until_end = _exp(g, dtype), _exp(g[..., -1:, :] - g, dtype)
-            if updates.beta is None:
+            if updates.a is not None and updates.b is not None:
+                a = updates.a if mask.positions is None else updates.a * (mask.positions > 0)[..., None, None]
+                a, b = (_in_chunks(t.to(dtype), size) for t in (a, updates.b))
+                query_key, u, predicting = _general(q, k, v, a, b, g)
+                k, until_end = torch.cat([b, k], dim=-2), torch.cat([until_end] * 2, dim=-2)
+            elif updates.beta is None:
                 (query_key,) = _decayed_products([q], k, g)
                 u, predicting = v, None
             else:
@@ -59,6 +69,25 @@ class Chunked(Backend):
             states, u, state = _scan(state, since_start[..., -1, :, None], k * until_end, u, predicting)
             outputs = (q * since_start) @ states + query_key @ u
         return outputs.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length], state
+
+
+def _general(
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, g: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For the writes under b and then those under k: the queries' products, the values and predictors."""
+
+    def later(t: Tensor) -> Tensor:
+        return functional.pad(t[..., :-1, :], (0, 0, 1, 0))
+
+    following = functional.pad(a[..., 1:, :], (0, 0, 0, 1))
+    (query_b, a_b), (query_k, a_k) = (_decayed_products([q, following], one, g) for one in (b, k))
+    solved = _solution(-later(a_b))
+    u, predicting = solved @ (later(a_k) @ v), -solved @ (a * _exp(later(g), a.dtype))
+    return (
+        torch.cat([query_b, query_k], dim=-1),
+        torch.cat([u, v], dim=-2),
+        functional.pad(predicting, (0, 0, 0, k.shape[-2])),
+    )
 
 
 def _with_resets(updates: Updates, mask: Mask) -> Tensor:

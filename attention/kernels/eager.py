@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from attention.kernels.interface import TASKS, Backend
-from attention.operations import recurrence, softmax
+from attention.operations import recurrence, scan, softmax
 from attention.operations.mask import Mask
 from attention.operations.recurrence import Updates
+from attention.operations.scan import Rule, State
 from attention.operations.selection import Chosen
 from attention.operations.softmax import LogitChange, Parts
 
@@ -39,6 +40,11 @@ class Eager(Backend):
         self, query: Tensor, updates: Updates, mask: Mask, scale: float, state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         return recurrence.reference(query, updates, mask, scale, state)
+
+    def scan(
+        self, rule: Rule, query: Tensor, memory: State, mask: Mask, state: State
+    ) -> tuple[Tensor, State]:
+        return scan.reference(rule, query, memory, mask.positions, state)
 
     def keys_at_once(self, query: Tensor, keys: int) -> int:
         """It always cuts, so that `check` notices an `expand` that mixes tokens."""

@@ -26,7 +26,7 @@ OPERATORS = {
     (True, False): "chunk_gated_delta_rule",
     (True, True): "chunk_kda",
 }
-FORGETTING = "parallel_forgetting_attn"
+GENERAL, FORGETTING = "chunk_dplr_delta_rule", "parallel_forgetting_attn"
 ALIGNMENT = 8
 
 
@@ -63,7 +63,13 @@ class FlashLinearAttention(Backend):
         if updates.beta is not None:
             inputs.setdefault("g", query.new_zeros(query.shape[:3], dtype=torch.float32))
             inputs["beta"] = updates.beta.to(dtype).squeeze(-1)
-        heads, state = _call(OPERATORS[form.delta, form.decays > 1], inputs, mask, scale)
+        operator = OPERATORS[form.delta, form.decays > 1]
+        if updates.a is not None and updates.b is not None:
+            decay = inputs.pop("g", inputs["k"].new_zeros(query.shape[:3], dtype=torch.float32))
+            decay = (decay if decay.ndim == 4 else decay[..., None]).expand_as(inputs["k"])
+            operator = GENERAL
+            inputs |= {"a": _padded(updates.a.to(dtype)), "b": _padded(updates.b.to(dtype)), "gk": decay}
+        heads, state = _call(operator, inputs, mask, scale)
         return heads[..., : form.value_size], state[..., : form.key_size, : form.value_size]
 
     def modified(

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from attention.operations.mask import Mask
 from attention.operations.recurrence import Updates
+from attention.operations.scan import Rule, State
 from attention.operations.selection import Chosen
 from attention.operations.softmax import LogitChange, Parts
 
-Task = Literal["softmax", "score_mod", "weigh", "selection", "recurrence"]
+Task = Literal["softmax", "score_mod", "weigh", "selection", "recurrence", "scan"]
 """What a layer needs of a kernel. `score_mod` includes sinks, and the next two a `score_mod`."""
 TASKS: tuple[Task, ...] = get_args(Task)
 CPU_SCORES, GPU_SCORES = 2**21, 2**27
@@ -63,6 +64,12 @@ class Backend:
         The state starts as `state`, or as zero, and is zero again wherever `mask.positions` is 0.
         """
         raise NotImplementedError(f"{type(self).__name__} must define recurrent, or not list recurrence.")
+
+    def scan(
+        self, rule: Rule, query: Tensor, memory: State, mask: Mask, state: State
+    ) -> tuple[Tensor, State]:
+        """The task `scan`: the same for a layer's own update."""
+        raise NotImplementedError(f"{type(self).__name__} must define scan, or not list it.")
 
     def keys_at_once(self, query: Tensor, keys: int) -> int:
         """How many keys `decode_in_blocks` rebuilds at a time. Only with all of them does it call this."""

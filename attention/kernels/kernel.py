@@ -12,6 +12,7 @@ from attention.kernels.blocked import Blocked
 from attention.kernels.chunked import Chunked
 from attention.kernels.gather import Gather, over_blocks
 from attention.kernels.interface import Backend, Task
+from attention.kernels.looped import Looped
 from attention.kernels.sdpa import SDPA
 from attention.operations.edits import Edits
 from attention.operations.mask import Mask
@@ -25,6 +26,7 @@ PORTABLE: dict[Task, Backend] = {
     **dict.fromkeys(Blocked.tasks, Blocked()),
     "selection": Gather(),
     "recurrence": Chunked(),
+    "scan": Looped(),
 }
 """For each task, the backend that runs on any device."""
 

@@ -22,6 +22,7 @@ BACKENDS: dict[str, Backend] = {
     "gather": PORTABLE["selection"],
     "fla": FlashLinearAttention(),
     "chunked": PORTABLE["recurrence"],
+    "looped": PORTABLE["scan"],
     "eager": Eager(),
 }
 

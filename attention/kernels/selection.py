@@ -20,6 +20,7 @@ AUTO: dict[Task, tuple[str, str]] = {
     "weigh": ("blocked", "blocked"),
     "selection": ("flex", "gather"),
     "recurrence": ("fla", "chunked"),
+    "scan": ("looped", "looped"),
 }
 
 

@@ -25,6 +25,7 @@ LENGTHS: dict[Task, int] = {
     "weigh": 301,
     "selection": 384,
     "recurrence": 301,
+    "scan": 0,
 }
 # As a share of the largest value.
 TOLERANCE, TOLERANCE_IN_16_BITS = 5e-3, 5e-2
@@ -50,6 +51,8 @@ def self_test(
         size = max(form.key_size, form.value_size)
         inputs, masks = _inputs(device, dtype, LENGTHS[task], form.heads, size)
         recurrences = (partial(_recur, inputs, mask, form) for mask in masks[:2])
+        if task == "scan":  # It runs a layer's own code, so only the trial of that layer can test it.
+            return None
         cases = recurrences if task == "recurrence" else _cases(task, inputs, masks)
         return _first_disagreement(cases, backend, PORTABLE[task] if task == "softmax" else Eager(), dtype)
 
@@ -179,11 +182,13 @@ def _select(inputs: Tensor, mask: Mask, groups: int, size: int, backend: Backend
 def _recur(inputs: Tensor, mask: Mask, form: Form, backend: Backend) -> list[Tensor]:
     leaves = inputs.clone().requires_grad_()
     (query, keys, gates), values = leaves[[0, 1, 3], ..., : form.key_size], leaves[2, ..., : form.value_size]
+    removed = functional.normalize(keys + gates, dim=-1)
     updates = Updates(
         functional.normalize(keys, dim=-1),
         values,
         functional.logsigmoid(gates[..., : form.decays].float() + 2) if form.decays else None,
         gates[..., -1:].sigmoid() if form.delta else None,
+        *((-removed, removed * gates.sigmoid()) if form.general else ()),
     )
     heads, state = Kernel(backend, mask, form.key_size**-0.5).recur(query, updates)
     (gradients,) = torch.autograd.grad(heads.to(inputs), leaves, inputs[3, ..., : form.value_size])

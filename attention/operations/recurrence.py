@@ -15,6 +15,7 @@ class Form(NamedTuple):
 
     Attributes:
         decays: In each head: 0, 1 or one for each channel of the keys.
+        general: It has `a` and `b`.
     """
 
     heads: int
@@ -22,6 +23,7 @@ class Form(NamedTuple):
     value_size: int
     decays: int
     delta: bool
+    general: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +35,15 @@ class Updates:
         values: `[B, T, H, Dv]`.
         log_decay: `[B, T, H, 1]` for each head, or `[B, T, H, Dk]` for each channel.
         beta: `[B, T, H, 1]`, for the delta rule.
+        a: Like `keys`, and so is `b`.
     """
 
     keys: Tensor
     values: Tensor
     log_decay: Tensor | None = None
     beta: Tensor | None = None
+    a: Tensor | None = None
+    b: Tensor | None = None
 
     @property
     def form(self) -> Form:
@@ -46,7 +51,7 @@ class Updates:
             self.keys.shape[2:],
             0 if self.log_decay is None else self.log_decay.shape[-1],
         )
-        return Form(heads, key_size, self.values.shape[-1], decays, self.beta is not None)
+        return Form(heads, key_size, self.values.shape[-1], decays, self.beta is not None, self.a is not None)
 
 
 def reference(
@@ -61,8 +66,12 @@ def reference(
         for t in range(query.shape[1]):
             if mask.positions is not None:
                 state = state.masked_fill(mask.positions[:, t, None, None, None] == 0, 0)
+            before = state
             if updates.log_decay is not None:
                 state = state * at_least_fp32(updates.log_decay[:, t, :, :, None]).exp()
+            if updates.a is not None and updates.b is not None:
+                a, b = (at_least_fp32(one[:, t, :, None]) for one in (updates.a, updates.b))
+                state = torch.addcmul(state, b.mT, a @ before)
             key, update = keys[:, t, :, None], values[:, t, :, None]
             if updates.beta is not None:
                 update = updates.beta[:, t, :, None] * (update - key @ state)

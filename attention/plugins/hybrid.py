@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from attention.plugins.registry import is_known
+from attention.plugins.registry import BESIDE, is_known
 
 _REPEATED = re.compile(r"([1-9]\d{0,3})x(.+)")
 
@@ -30,3 +30,8 @@ def names_in(name: str) -> list[str]:
         repeated = None if is_known(part) else _REPEATED.fullmatch(part)
         names += [repeated[2]] * int(repeated[1]) if repeated else [part]
     return names
+
+
+def attentions_in(name: str) -> list[str]:
+    """The same, with the parts of a parallel layer in its place."""
+    return [part for entry in names_in(name) for part in entry.split(BESIDE)]

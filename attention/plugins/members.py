@@ -6,6 +6,7 @@ from types import CodeType
 
 from attention.base import Attention, selection_of
 from attention.errors import ConfigError, require
+from attention.stateful import Stateful
 
 # Everyday words, which a plugin may well have given to a helper or a submodule.
 _ARGUMENTS = {"attend": ("query", "memory", "tokens", "kernel"), "weigh": ("logits", "visible")}
@@ -46,6 +47,9 @@ def _require_selection(attention: Attention) -> None:
             f"{kind.__name__} defines select, which has no effect without self.selection = Selection(top_k).",
         )
     else:
+        require(
+            not isinstance(attention, Stateful), f"{kind.__name__} is recurrent, so it has no keys to select."
+        )
         require(
             selection.reuse or kind.select is not Attention.select,
             f"{kind.__name__} has a selection, so it must define select(x, query, pooled, tokens).",

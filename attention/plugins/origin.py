@@ -11,7 +11,7 @@ from typing import Any
 from attention.errors import require
 from attention.plugins import registry
 from attention.plugins.code import is_as_in_its_files, loaded_digest
-from attention.plugins.hybrid import names_in
+from attention.plugins.hybrid import attentions_in
 from attention.plugins.isolation import FILE_MODULE, Files, package_holding
 from attention.plugins.sources import Sources, is_library, sources_of
 
@@ -74,7 +74,7 @@ class Origin:
 
 def plugins_in(name: str) -> dict[str, type]:
     """The plugins' classes by name: this attention's, or those of the entries of a hybrid."""
-    found = dict(map(registry.resolve, names_in(name)))
+    found = dict(map(registry.resolve, attentions_in(name)))
     return {name: variant for name, variant in found.items() if not registry.is_built_in(variant)}
 
 
@@ -117,7 +117,7 @@ def encode_source(text: str) -> bytes:
 
 def origin_if_loaded(name: str) -> Origin | None:
     """`origin_of`, for a stored name whose plugin may not be there."""
-    return origin_of(name) if all(map(registry.is_known, names_in(name))) else None
+    return origin_of(name) if all(map(registry.is_known, attentions_in(name))) else None
 
 
 def sources_of_all(plugins: dict[str, type]) -> Sources:

@@ -9,13 +9,15 @@ import torch
 
 from attention.base import Attention, selection_of
 from attention.errors import ConfigError, require
+from attention.parallel import Parallel
 from attention.plugins.hybrid import hybrid_name, is_hybrid, names_in
 from attention.plugins.indexer import index_of
 from attention.plugins.members import require_interface
-from attention.plugins.registry import resolve
+from attention.plugins.registry import BESIDE, PARALLEL, resolve
 from attention.spec import LayerSpec
 
-LAYERS = "layers"
+LAYERS, OF = "layers", "of"
+MOST_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Recipe:
         require("name" in arguments, f"The attention {arguments} needs a name.")
         name, variant = resolve(str(arguments.pop("name")))
         require_arguments(name, arguments)
+        if issubclass(variant, Parallel):
+            parts = [cls.parse(one) for one in parts_given({"name": name} | arguments)]
+            return cls(BESIDE.join(one.name for one in parts), {OF: [one.to_dict() for one in parts]})
         arguments = parameters_of(variant) | arguments
         for key, given in arguments.items():
             require(
@@ -104,6 +109,24 @@ def entries_of(value: Any) -> list[Any] | None:
             f"Each entry of `model.attention` is one name, or a mapping with a name, and not {entry!r}.",
         )
     return list(entries)
+
+
+def parts_given(parallel: Mapping[str, Any]) -> list[Any]:
+    """The entries of a parallel layer's `of`, or those that its name spells."""
+    name, variant = resolve(parallel["name"])
+    parts = parallel.get(OF, name.split(BESIDE) if BESIDE in name else parameters_of(variant)[OF])
+    require(
+        isinstance(parts, list | tuple) and 2 <= len(parts) <= MOST_PARTS,
+        f"`model.attention.of` lists 2 to {MOST_PARTS} attentions, as in [gqa, mamba2], and is {parts!r}.",
+    )
+    for part in parts:
+        own = part.get("name") if isinstance(part, Mapping) else part
+        require(
+            isinstance(own, type)
+            or (isinstance(own, str) and not {*own} & {"+", BESIDE} and own != PARALLEL),
+            f"Each part of a parallel layer is one attention, or a mapping with its name, and not {part!r}.",
+        )
+    return list(parts)
 
 
 def refuse_hybrid_arguments(keys: Iterable[str]) -> None:

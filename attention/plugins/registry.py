@@ -16,6 +16,8 @@ from attention.errors import ConfigError, PluginError, require
 from attention.plugins.sources import sources_of
 
 ENTRY_POINTS = "attnlab.attention"
+# A parallel layer is named for its parts, as in gqa&mamba2, so that a name tells its plugins.
+PARALLEL, BESIDE = "parallel", "&"
 
 Variant = TypeVar("Variant", bound=type[Attention])
 
@@ -87,11 +89,14 @@ def available() -> list[str]:
 
 
 def is_known(name: str) -> bool:
-    return _key(name) in _registered or _key(name) in _entry_points()
+    return all(_key(one) in _registered or _key(one) in _entry_points() for one in name.split(BESIDE))
 
 
 def resolve(name: str) -> tuple[str, type[Attention]]:
     """The registered spelling of a name, and its class. Names ignore case, `-` and `_`."""
+    if BESIDE in name:
+        parts = [resolve(one.strip())[0] for one in name.split(BESIDE)]
+        return BESIDE.join(parts), (_replaced.get(PARALLEL) or _registered[PARALLEL]).variant
     if not is_known(name):
         raise ConfigError(
             f"Unknown attention {name!r}. Choose from: {', '.join(available())}. "

@@ -17,10 +17,15 @@ class GatedAttention(GroupedQueryAttention):
     Args:
         kv_heads: Key and value heads. By default one for each query head.
         qk_norm: Apply RMSNorm to each head's queries and keys.
+        rope_fraction: The share of each head that RoPE rotates.
     """
 
-    def __init__(self, spec: LayerSpec, kv_heads: int | None = None, qk_norm: bool = False) -> None:
-        super().__init__(spec, spec.heads if kv_heads is None else kv_heads, qk_norm)
+    def __init__(
+        self, spec: LayerSpec, kv_heads: int | None = None, qk_norm: bool = False, rope_fraction: float = 1.0
+    ) -> None:
+        super().__init__(
+            spec, spec.heads if kv_heads is None else kv_heads, qk_norm, rope_fraction=rope_fraction
+        )
         self.gate = nn.Linear(spec.width, spec.heads * spec.head_dim, bias=False)
 
     def output(self, heads: Tensor, x: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def rows() -> dict[str, Callable[[], Row]]:
         tests[f"split keys, {name}"] = partial(step_test, SplitKeys(), CPU, DTYPE, *sizes)
     for name, small in FORMS.items():
         decays, extra = small.decays if small.decays < 2 else HEAD_DIM, small.value_size - small.key_size
-        form = Form(HEADS, HEAD_DIM, HEAD_DIM + extra, decays, small.delta)
+        form = Form(HEADS, HEAD_DIM, HEAD_DIM + extra, decays, small.delta, small.general)
         tests[f"fla, {name}"] = partial(self_test, fla, CPU, DTYPE, HEAD_DIM, "recurrence", form)
     tests["fla, forgetting"] = partial(forgetting_test, fla, CPU, DTYPE, HEAD_DIM)
     return {name: partial(_built, test) for name, test in tests.items() if name != "fla, deltanet"}

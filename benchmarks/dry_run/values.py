@@ -29,6 +29,7 @@ FORMS = {
     "deltanet": Form(1, 16, 16, 0, True),
     "gated_deltanet": Form(1, 16, 16, 1, True),
     "kda": Form(1, 16, 16, 16, True),
+    "rwkv7": Form(1, 16, 16, 16, False, general=True),
 }
 # The error allowed, in steps of bf16. A recurrence or a whole network rounds at each of its products.
 ROUNDINGS = {"split keys": 2, "fla": 4, "a network": 4}

@@ -13,7 +13,7 @@ from decoder.kernels import choose_kernels
 KERNELS = {
     "mla": "splitk",
     **dict.fromkeys(("alibi", "dsa", "moba"), "flex"),
-    **dict.fromkeys(("forgetting", "gated_deltanet", "mamba2", "linear", "gla", "kda"), "fla"),
+    **dict.fromkeys(("forgetting", "gated_deltanet", "mamba2", "linear", "gla", "kda", "rwkv7"), "fla"),
 }
 
 

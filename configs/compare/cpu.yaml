@@ -7,4 +7,5 @@ match: {params: non_embedding, vary: ffn_width}
 tune: {factors: [1, 2, 4]}
 evaluate: {tasks: [position]}
 recall: {tune: false}
+synthetic: {tasks: [parity, s3]}
 bench: {contexts: [128, 512, 2048], repeats: 3}

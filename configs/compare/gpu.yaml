@@ -14,4 +14,5 @@ recall:
     model.shape: {width: 128, heads: 8}
     trainer.max_steps: 4000
   tune: {factors: [0.5, 1, 2], extend: 1}
+synthetic: {tasks: [parity, s3]}
 bench: {contexts: [1024, 4096, 16384], decode_batch: 16, repeats: 5}

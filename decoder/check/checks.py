@@ -65,6 +65,11 @@ CHECKS = (
         "It is the logarithm of the share of the state that is kept. Use logsigmoid, or minus a softplus.",
     ),
     Check(
+        neighbours.chunk,
+        "`chunk` equals `step`, token by token",
+        "Both the heads and the last state must agree, from any state. Without `chunk`, the loop is correct.",
+    ),
+    Check(
         passes.decode,
         "`decode` equals `attend`, which training uses",
         "A mechanism belongs in `attend`, or in `weigh` if it replaces the softmax. `decode` is only a "

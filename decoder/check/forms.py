@@ -17,7 +17,7 @@ def forms(harness: Harness) -> float:
         if first.ndim < 2:
             shared_rule(decoder, name, decoder.get_parameter(name).copy_(first), torch.Generator())
     x = torch.randn(LENGTH, harness.architecture.shape.width, dtype=harness.dtype)
-    layers = [block.attention for block in decoder.blocks]
+    layers = decoder.attentions
     errors = [
         _error(decoder, layer, declared, x)
         for layer in layers

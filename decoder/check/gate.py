@@ -12,7 +12,7 @@ from decoder.check.suite import first_failure, isolated
 from decoder.construction import is_plugin
 
 # What each use of a model depends on, by the checks' names.
-ONE_PASS = ("decay", "repeatable", "long_causal", "selection", "precision")
+ONE_PASS = ("decay", "chunk", "repeatable", "long_causal", "selection", "precision")
 # A mechanism that is only in `decode` would not be trained.
 TRAINING = ("decode", "indexer")
 BATCHES = (*ONE_PASS, "rows")

@@ -5,8 +5,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from attention import Attention, Recurrent, Tokens
-from decoder.check.harness import Harness, NotApplicable, Violation, difference, random_ids, tokens_in
+from attention import Attention, Recurrent, Scan, Tokens
+from attention.kernels import BACKENDS
+from attention.kernels.looped import CHUNK
+from decoder.check.harness import (
+    Harness,
+    NotApplicable,
+    Violation,
+    difference,
+    in_chunks,
+    random_ids,
+    tokens_in,
+)
 from decoder.network import Decoder
 
 
@@ -14,7 +24,7 @@ def lookback(harness: Harness) -> None:
     """The last token's query and memory must be the same from `lookback` earlier tokens as from all."""
     decoder, length, shifts = harness.decoder(), harness.context, False
     x, ids = _inputs(harness, length), random_ids(shape=(1, length))
-    for layer in dict.fromkeys(block.attention for block in decoder.blocks):
+    for layer in dict.fromkeys(decoder.attentions):
         if type(layer.lookback) is not int or layer.lookback < 0:
             raise Violation(f"`lookback` is {layer.lookback!r}, and should be a whole number from 0.")
         expected, reach = _last_token(decoder, layer, x, ids, length)
@@ -38,7 +48,7 @@ def decay(harness: Harness) -> None:
     tokens, found = Tokens(ids, torch.arange(ids.shape[1])[None], harness.architecture.rotary), []
     for mirrored in (False, True):
         decoder = harness.decoder(mirrored=mirrored)
-        layers = [block.attention for block in decoder.blocks if isinstance(block.attention, Recurrent)]
+        layers = [one for one in decoder.attentions if isinstance(one, Recurrent)]
         # Larger inputs too, as training gives a projection larger weights.
         for layer, inputs in ((layer, size * x) for layer in layers for size in (1, 16)):
             memory = layer.memory(inputs, tokens_in(decoder, layer, inputs, tokens))
@@ -47,6 +57,15 @@ def decay(harness: Harness) -> None:
             raise NotApplicable("it has no `log_decay`")
     if (largest := torch.stack(found).max()) > 0:
         raise Violation(f"`log_decay` reaches {largest:.2g}, so the state can grow without bound.")
+
+
+def chunk(harness: Harness) -> float:
+    """The reference kernel takes `step` alone, and the usual one `chunk`, also from a cached state."""
+    decoder, ids = harness.decoder(), random_ids(shape=(2, 2 * CHUNK + 5))
+    if not any(isinstance(one, Scan) and type(one).chunk is not Scan.chunk for one in decoder.attentions):
+        raise NotApplicable("it has no `chunk`")
+    expected, decoder.backend = decoder(ids), BACKENDS["looped"]
+    return difference(in_chunks(decoder, ids, (2 * CHUNK + 1, 3, 1)), expected)
 
 
 @dataclass(frozen=True, eq=False)

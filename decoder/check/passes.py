@@ -27,8 +27,8 @@ from decoder.generation.stepping import decode_step
 
 def runs(harness: Harness) -> None:
     decoder = harness.decoder()
-    for block in decoder.blocks:
-        block.attention.register_forward_pre_hook(_require_one_entry_per_token)
+    for attention in decoder.attentions:
+        attention.register_forward_pre_hook(_require_one_entry_per_token)
     if not decoder(random_ids()).isfinite().all():
         raise Violation("The logits hold NaN or infinity.")
     describe(harness.architecture, LENGTH)
@@ -70,9 +70,9 @@ def decode(harness: Harness) -> float:
             errors.append(difference(layer.decode(*given), layer.attend(*given)))
 
     decoder = _with_softmax(harness)
-    for block in decoder.blocks:
-        if type(block.attention).decode is not Attention.decode:
-            block.attention.register_forward_hook(compare)
+    for attention in decoder.attentions:
+        if type(attention).decode is not Attention.decode:
+            attention.register_forward_hook(compare)
     decoder(random_ids(shape=(ROWS, harness.brief_context)))
     return max(errors)
 
@@ -147,8 +147,8 @@ def cache_error(decoder: Decoder, sizes: tuple[int, ...] = PROMPT_THEN_STEPS) ->
 
 def _in_order(decoder: Decoder) -> Decoder:
     """So that only `any_order` fails for a false claim of that."""
-    for block in decoder.blocks:
-        block.attention.keys_in_any_order = False
+    for attention in decoder.attentions:
+        attention.keys_in_any_order = False
     return decoder
 
 

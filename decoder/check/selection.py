@@ -61,7 +61,7 @@ def longest_block(decoder: Decoder) -> int:
 
 
 def _selecting(decoder: Decoder) -> list[Attention]:
-    return [one for one in decoder.modules() if isinstance(one, Attention) and selection_of(one)]
+    return [one for one in decoder.attentions if selection_of(one)]
 
 
 def _narrowed(harness: Harness) -> tuple[Decoder, int]:

@@ -12,11 +12,12 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from attention import Attention, Context, Memory
 from attention.base import call_layer
+from attention.parallel import parts_of
 from attention.sparse.layer import LOSS
 from attention.teacher import with_ridge
 from attention.training import ADDED_LOSS, Terms
@@ -70,7 +71,12 @@ def error_of(student: Attention, examples: Sequence[Example], dense: bool = Fals
 
 @torch.no_grad()
 def start(student: Attention, teacher: Attention, examples: Sequence[Example]) -> str:
-    """Returns how it was started."""
+    """Returns how it was started. In a parallel layer the first part stands for the teacher."""
+    student, *others = parts_of(student)
+    for other in others:
+        copy_what_fits(teacher, other)
+        if isinstance(out := getattr(other, "out", None), nn.Linear):
+            out.weight.zero_()
     copied = copy_what_fits(teacher, student)
     inputs = (functional.pad(one.x.flatten(0, 1).float(), (0, 1), value=1) for one in examples)
     total = reduce(torch.add, ((x.T @ x).cpu().double() for x in inputs))
@@ -98,7 +104,15 @@ def match(
         rate: The peak learning rate, as a share of each parameter's root mean square. It is scaled by the
             size of the first error, since a layer that starts close needs small steps.
     """
-    before, indexer = error_of(student.eval(), held_out), set(student._index.parameters)
+    before, indexer = (
+        error_of(student.eval(), held_out),
+        {
+            f"{path}.{name}".lstrip(".")
+            for path, one in student.named_modules()
+            if isinstance(one, Attention)
+            for name in one._index.parameters
+        },
+    )
     others = {name for name, _ in student.named_parameters()} - indexer
 
     def output_loss(one: Example) -> Tensor:

@@ -4,8 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attention import Recipe, Recurrent, require, resolve
-from attention.plugins.recipe import parameters_of
+from attention import Recipe, require, resolve
+from attention.parallel import Parallel
+from attention.plugins.hybrid import attentions_in
+from attention.plugins.recipe import OF, parameters_of, parts_given
+from attention.stateful import Stateful
 from decoder.architecture import Architecture
 from decoder.description import skeleton
 
@@ -38,6 +41,12 @@ def _completed(entry: Mapping[str, Any], theirs: Recipe, kv_heads: int | None) -
         require(len(entry) == 1, "`keep` leaves a layer as it is, and takes no arguments.")
         return theirs
     name, variant = resolve(entry["name"])
+    if issubclass(variant, Parallel):
+        parts = [
+            _completed(dict(one) if isinstance(one, Mapping) else {"name": one}, theirs, kv_heads)
+            for one in parts_given(entry)
+        ]
+        return Recipe.parse({"name": name, OF: [one.to_dict() for one in parts]})
     inherited = {
         key: value for key, value in theirs.arguments.items() if key in INHERITED or name == theirs.name
     }
@@ -49,10 +58,15 @@ def _completed(entry: Mapping[str, Any], theirs: Recipe, kv_heads: int | None) -
 
 def target_window(teacher: Architecture, attention: Recipe) -> int | Sequence[int | None] | None:
     """The teacher's, unless all layers that had one become recurrent."""
-    windowed = [attention.at(layer).name for layer, window in enumerate(teacher.windows) if window]
+    windowed = [
+        name
+        for layer, window in enumerate(teacher.windows)
+        if window
+        for name in attentions_in(attention.at(layer).name)
+    ]
     return (
         None
-        if windowed and all(issubclass(resolve(name)[1], Recurrent) for name in windowed)
+        if windowed and all(issubclass(resolve(name)[1], Stateful) for name in windowed)
         else teacher.window
     )
 

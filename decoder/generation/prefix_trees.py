@@ -51,7 +51,8 @@ def prefix_trees(rows: Rows, decoder: Decoder) -> Trees | None:
 def _takes_trees(decoder: Decoder) -> bool:
     """In a tree, the token before a token need not be its parent, so each must be taken by itself."""
     reads_back = any(block.attention.lookback or pools(block.attention) for block in decoder.blocks)
-    return decoder.keys_in_any_order and not (reads_back or decoder.recurrent_layers or decoder.cache_policy)
+    simple = not decoder.recurrent_layers and len(decoder.attentions) == len(decoder.blocks)
+    return simple and decoder.keys_in_any_order and not (reads_back or decoder.cache_policy)
 
 
 def _grow(rows: Rows, size: int) -> tuple[list[Tree], list[tuple[int, list[int]]]]:

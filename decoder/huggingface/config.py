@@ -88,8 +88,10 @@ def _require_supported(config: Config) -> None:
         not {"AutoConfig", "AutoModelForCausalLM"} & set(config.get("auto_map") or ()),
         "it brings its own code (auto_map), which attnlab does not run.",
     )
-    fixed = {key: value for key, value in _FIXED.items() if key not in family.keys} | dict(family.fixed)
-    for key, value in (fixed | ({} if family.windowed else {"layer_types": None})).items():
+    fixed = _FIXED | ({} if family.windowed else {"layer_types": None})
+    for key, value in (
+        {key: fixed[key] for key in fixed if key not in family.keys} | dict(family.fixed)
+    ).items():
         require(config.get(key) in (None, value), f"attnlab does not implement {key}={config.get(key)!r}.")
 
 
@@ -106,7 +108,13 @@ def _architecture(config: Config, family: Family) -> Architecture:
         activation in _FEED_FORWARDS[family.gated], f"attnlab does not implement hidden_act={activation!r}."
     )
     rope, local_theta = _rope_of(config)
-    fraction = rope.pop("partial_rotary_factor", config["partial_rotary_factor"]) if name == "gpt_neox" else 1
+    fraction = (
+        rope.pop("partial_rotary_factor", config["partial_rotary_factor"])
+        if "partial_rotary_factor" in family.keys
+        else 1
+    )
+    for key in ("mrope_section", "mrope_interleaved") if name == "qwen3_5_text" else ():
+        rope.pop(key, None)  # On text, all three of its axes have the token's position.
     windows = _windows(config, family)
     shape = {
         "layers": config["num_hidden_layers"],
@@ -143,6 +151,8 @@ def _architecture(config: Config, family: Family) -> Architecture:
     elif name == "smollm3":
         for layer, rotates in zip(layers, _rotating_layers(config), strict=False):
             layer["rope_fraction"] = float(rotates)
+    elif name == "qwen3_5_text":
+        layers = _qwen3_5_layers(config, attention)
     elif name.startswith("gemma"):
         shape |= {"embedding_scale": width**0.5, "logit_softcap": config.get("final_logit_softcapping")}
         if local_theta:
@@ -154,6 +164,28 @@ def _architecture(config: Config, family: Family) -> Architecture:
         layers = [layer | logits for layer in layers]
     window = windows[0] if len(set(windows)) == 1 else windows
     return Architecture(Recipe.parse(_period(layers)), config["vocab_size"], Shape(**shape), window=window)
+
+
+def _qwen3_5_layers(config: Config, attention: Config) -> list[dict[str, Any]]:
+    kinds = {
+        "full_attention": {"name": "gated", "qk_norm": True}
+        | {key: attention[key] for key in ("kv_heads", "rope_fraction")},
+        "linear_attention": {
+            "name": "gated_deltanet",
+            "conv_size": config["linear_conv_kernel_dim"],
+            "heads": config["linear_num_value_heads"],
+            "key_heads": config["linear_num_key_heads"],
+            "key_dim": config["linear_key_head_dim"],
+            "value_dim": config["linear_value_head_dim"],
+        },
+    }
+    count, every = config["num_hidden_layers"], config["full_attention_interval"]
+    types = config.get("layer_types") or [list(kinds)[n % every > 0] for n in range(1, count + 1)]
+    require(
+        len(types) == count and set(types) <= set(kinds),
+        f"its layer_types must give each of {count} layers one of: {', '.join(kinds)}.",
+    )
+    return [kinds[one] for one in types]
 
 
 def _period(entries: Sequence[Entry]) -> list[Entry]:

@@ -45,8 +45,9 @@ class Family:
         gated: Whether the feed-forward has three matrices.
         windowed: Whether its layers can differ in their window.
         transposed: The blocks' matrices are stored as `[in, out]`.
-        interleaved: Queries, keys and values are stored as one, head by head.
-        gain_offset: Is added to the norms' stored gains.
+        interleaved: What a softmax layer stores as one lies head by head.
+        gain_offset: Is added to the norms' stored gains, but for those of a recurrent layer's heads.
+        in_layers: For a layer with this attention, names that take the place of those in `parts`.
     """
 
     model_class: str
@@ -63,10 +64,12 @@ class Family:
     transposed: bool = False
     interleaved: bool = False
     gain_offset: int = 0
+    in_layers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
-    def stored_name(self, name: str) -> str:
-        parts = _LLAMA_PARTS | dict(self.parts)
-        return ".".join(parts.get(part, part) for part in name.split("."))
+    def stored_name(self, name: str, attention: str = "") -> str:
+        own = self.in_layers.get(attention, {}) if ".attention." in name else {}
+        parts = _LLAMA_PARTS | dict(self.parts) | dict(own)
+        return ".".join(filter(None, (parts.get(part, part) for part in name.split("."))))
 
 
 _QWEN = {
@@ -109,6 +112,30 @@ FAMILIES = {
         ignored=["mlp_bias"],
         attention={"qk_norm": True},
         windowed=True,
+    ),
+    "qwen3_5_text": Family(
+        "Qwen3_5ForCausalLM",
+        {"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32_768}
+        | {"partial_rotary_factor": 0.25, "full_attention_interval": 4, "linear_conv_kernel_dim": 4}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+        keys={"partial_rotary_factor": "partial_rotary_factor", "layer_types": "layer_types"},
+        fixed={"attention_bias": False, "hidden_act": "silu"},
+        ignored=["mlp_bias", "sliding_window"],
+        # It also sees images and predicts further tokens. Those parts are left out.
+        renames={r"^model\.language_model\.": "model.", r"^(mtp|(model\.)?visual)\..*": ""},
+        interleaved=True,
+        gain_offset=1,
+        in_layers={
+            "gated": {"gate": "q_proj"},
+            "gated_deltanet": {
+                **dict.fromkeys(("to_query", "to_key", "to_value"), "in_proj_qkv"),
+                **dict.fromkeys(("query_conv", "key_conv", "value_conv"), "conv1d"),
+                **{"attention": "linear_attn", "gate": "in_proj_z", "to_beta": "in_proj_b"},
+                **{"to_step": "in_proj_a", "decay": "", "log_rate": "A_log", "head_norm": "norm"},
+                "out": "out_proj",
+            },
+        },
     ),
     "smollm3": Family(
         "SmolLM3ForCausalLM",
@@ -216,9 +243,10 @@ FAMILIES = {
 
 
 def text_config(config: Config) -> Config:
-    """The config of the language model, which a Gemma 3 that sees images keeps inside its own."""
-    if config.get("model_type") != "gemma3":
+    """The config of the language model, which a model that sees images keeps inside its own."""
+    if (name := config.get("model_type")) not in ("gemma3", "qwen3_5"):
         return config
     towers = ("text_config", "vision_config", "architectures")
     outer = {key: value for key, value in config.items() if key not in towers and value is not None}
-    return outer | dict(config["text_config"]) | {"model_type": "gemma3_text"}
+    tied = {"tie_word_embeddings": outer.get("tie_word_embeddings", False)} if name == "qwen3_5" else {}
+    return outer | dict(config["text_config"]) | tied | {"model_type": f"{name}_text"}

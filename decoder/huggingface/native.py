@@ -42,7 +42,7 @@ def _as_source(decoder: Decoder, config: Config, stored: Mapping[str, Tensor]) -
     own = {key: value for key, value in config.items() if key not in ("torch_dtype", "attnlab")}
     # Gemma stores each gain minus one, whose low bits the decoder's gain has no room for.
     gains = {name: stored[name] for name in stored if name.endswith("norm.weight")}
-    weights = Naming(family, architecture.shape.heads).stored(decoder.state_dict() | gains)
+    weights = Naming(family, architecture).stored(decoder.state_dict() | gains)
     weights = {name: t.to(decoder.head_weight.dtype) for name, t in weights.items()}
     return ExportFiles(own | {"architectures": [family.model_class]}, weights)
 

@@ -41,13 +41,16 @@ class Naming:
     """How a family stores the decoder's tensors. Without one, they keep their names behind a prefix."""
 
     family: Family | None
-    heads: int
+    architecture: Architecture
 
     def grouped(self, state: Mapping[str, Tensor]) -> dict[str, list[str]]:
         """For each stored name, the decoder's tensors that it holds."""
         groups = defaultdict(list)
         for name in state:
-            groups[self.family.stored_name(name) if self.family else f"decoder.{name}"].append(name)
+            stored = (
+                self.family.stored_name(name, self._attention(name)) if self.family else f"decoder.{name}"
+            )
+            groups[stored].append(name)
         return groups
 
     def stored(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -57,24 +60,31 @@ class Naming:
         }
 
     def _joined(self, name: str, parts: Sequence[Tensor]) -> Tensor:
-        t = parts[0]
+        t, blocks = parts[0], self._blocks(name)
         if len(parts) > 1:
-            t = torch.stack([part.unflatten(0, (self._blocks, -1)) for part in parts], dim=1).flatten(0, 2)
+            t = torch.cat([part.unflatten(0, (blocks, -1)) for part in parts], dim=1).flatten(0, 1)
         return self._adjusted(name, t, -1)
 
-    def part(self, name: str, among: Sequence[str], stored: Tensor) -> Tensor:
-        """One of the tensors that a stored one holds."""
-        t = self._adjusted(name, stored, 1)
+    def part(self, name: str, among: Mapping[str, Tensor], stored: Tensor) -> Tensor:
+        """One of the tensors that a stored one holds. `among` has their shapes."""
+        t, blocks = self._adjusted(name, stored, 1), self._blocks(name)
         if len(among) == 1:
             return t
-        return torch.unflatten(t, 0, (self._blocks, len(among), -1))[:, among.index(name)].flatten(0, 1)
+        parts = torch.unflatten(t, 0, (blocks, -1)).split(
+            [len(one) // blocks for one in among.values()], dim=1
+        )
+        return parts[list(among).index(name)].flatten(0, 1)
 
-    @property
-    def _blocks(self) -> int:
-        return self.heads if self.family and self.family.interleaved else 1
+    def _attention(self, name: str) -> str:
+        in_block = name.startswith("blocks.")
+        return self.architecture.attention.at(int(name.split(".")[1])).name if in_block else ""
+
+    def _blocks(self, name: str) -> int:
+        by_head = self.family and self.family.interleaved and self._attention(name) != "gated_deltanet"
+        return self.architecture.shape.heads if by_head else 1
 
     def _adjusted(self, name: str, t: Tensor, sign: int) -> Tensor:
-        if self.family and self.family.gain_offset and name.endswith("norm.weight"):
+        if self.family and self.family.gain_offset and re.search(r"(?<!head_)norm\.weight$", name):
             return t.double() + sign * self.family.gain_offset
         transposed = self.family and self.family.transposed and name.startswith("blocks.") and t.ndim == 2
         return t.T if transposed else t
@@ -88,7 +98,7 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def __init__(self, repository: Repository, architecture: Architecture, family: Family | None) -> None:
         self._repository, self._filenames = repository, _filenames(repository)
-        self._naming = Naming(family, architecture.shape.heads)
+        self._naming = Naming(family, architecture)
         self._expected = skeleton(architecture).state_dict()
         self._groups = self._naming.grouped(self._expected)
         self._stored_as = {name: stored for stored, names in self._groups.items() for name in names}
@@ -110,7 +120,8 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         stored = self._stored_as[name]
-        return self._naming.part(name, self._groups[stored], _read(*self._places[stored]))
+        among = {one: self._expected[one] for one in self._groups[stored]}
+        return self._naming.part(name, among, _read(*self._places[stored]))
 
     @cached_property
     def _places(self) -> dict[str, tuple[Path, str]]:

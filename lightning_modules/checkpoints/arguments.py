@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
-from attention import Attention, Recipe, require
+from attention import Attention, Recipe, require, resolve
+from attention.parallel import Parallel
 from attention.plugins.loading import name_for
-from attention.plugins.recipe import entries_of
+from attention.plugins.recipe import OF, entries_of, parts_given
 from attention.spec import Init
 from decoder import Architecture, LayerGroups, Shape
 from lightning_modules.models import StoredModel
@@ -62,6 +63,8 @@ def _recipe(given: Any, base: Recipe) -> Recipe:
     given = given.to_dict() if isinstance(given, Recipe) else given
     settings = dict(given) if isinstance(given, Mapping) else {"name": given}
     settings["name"] = name_for(settings["name"])
+    if issubclass(resolve(settings["name"])[1], Parallel) and settings.keys() > {"name"}:
+        settings[OF] = [_recipe(one, Recipe("")).to_dict() for one in parts_given(settings)]
     return Recipe.parse(base.arguments | settings if settings["name"] == base.name else settings)
 
 

@@ -51,7 +51,7 @@ STAGES = ".conversion"
 def fit(experiment: Experiment) -> Outcome:
     """Train, continuing from the run folder's checkpoint if it has one."""
     model, run = experiment.model, experiment.run
-    folder = RunFolder.at(run.run_dir, experiment.attention)
+    folder = RunFolder.at(run.run_dir, experiment.attention.replace("&", "_"))
     callbacks: list[Callback] = [log := TrainingLog(), matmul := MatmulLibrary(), AttentionStatistics()]
     if (
         experiment.config["trainer.enable_checkpointing"] is not False

@@ -80,8 +80,11 @@ def upgraded_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def as_first_stored(attention: Mapping[str, Any]) -> dict[str, Any]:
     """Without the later arguments, so that a digest of it stays the same."""
-    later = {*LATER_SIZES, "output_gate"} if attention.keys() >= LATER_SIZES else set()
-    later |= {"rope_fraction"} if "rope" in attention and attention.get("rope_fraction") == 1 else set()
+    later = (
+        {*LATER_SIZES, "output_gate", "max_beta", "key_heads"} if attention.keys() >= LATER_SIZES else set()
+    )
+    has_it_since = "rope" in attention or attention["name"] == "gated"
+    later |= {"rope_fraction"} if has_it_since and attention.get("rope_fraction") == 1 else set()
     found = {key: value for key, value in attention.items() if key not in later}
     return found | ({LAYERS: list(map(as_first_stored, found[LAYERS]))} if is_hybrid(found["name"]) else {})
 

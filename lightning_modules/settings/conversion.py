@@ -5,13 +5,14 @@ from typing import Any
 
 from attention import require
 from attention.plugins.loading import name_for
-from attention.plugins.recipe import LAYERS, entries_of, refuse_hybrid_arguments
+from attention.plugins.recipe import LAYERS, OF, entries_of, refuse_hybrid_arguments
 from decoder.conversion.target import KEEP, target_attention, target_window
 from lightning_modules.models import StoredModel
 from lightning_modules.settings.assignments import Assignment, assignments_of, stored_assignments
 from lightning_modules.settings.attention_choice import (
     ATTENTION,
     NAME,
+    PARTS,
     PATTERN,
     choose_attention,
     listed,
@@ -46,9 +47,13 @@ def _entries(given: list[Assignment], named: Assignment) -> list[dict[str, Any]]
     patterns = [listed(one) for one in later if one.key == PATTERN]
     entries = entries_of({"name": listed(named)} | ({LAYERS: patterns[-1]} if patterns else {}))
     if entries is None and named.value != KEEP:
-        name, _, rest = choose_attention(
+        name, parts, rest = choose_attention(
             [one for one in given if one.key != NAME or one is named or not _has_keep(one)]
         )
+        if parts:  # As they were given, so that each part takes the source's arguments.
+            return [
+                {"name": named.value} | dict([(OF, listed(one)) for one in later if one.key == PARTS][-1:])
+            ]
         return [
             {"name": name} | typed_arguments(name, [one for one in rest if one.key.startswith(ATTENTION)])
         ]

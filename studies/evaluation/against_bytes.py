@@ -70,8 +70,10 @@ def draw_against_bytes(numbers: pandas.DataFrame, folder: Path, caveats: str = "
             }
             with_bars(axes, points["cache_bytes"] / 1e6, points, **style)
             handles[label] = axes.lines[-1]
+        floor = task in NEEDLES and quantity == LABELS["accuracy"] and not panel["mean"].any()
         context = f"cache at {panel['context'].max():,} tokens (MB)"
-        axes.set(xlabel=context, ylabel=literal(quantity), title=literal(task), xlim=(0, None))
+        axes.set(xlabel=context, ylabel=literal(quantity), xlim=(0, None))
+        axes.set_title(literal(task) + ", at the floor" * floor)
     for unused in row[len(panels) :]:
         unused.set_visible(False)
     side_legend(row[0], list(handles.values()))

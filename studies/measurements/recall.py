@@ -35,7 +35,6 @@ MECHANISM = ("attention", "window", "layer_groups", "kernel")
 # These stay those of the recall config, unless an arm sets them.
 SIZES = tuple(f"model.shape.{name}" for name in ("layers", "width", "heads", "head_dim", "ffn_width"))
 INHERITED = ("plugin", "skip_check", "wandb", "wandb_project")
-FEWEST_LAYERS = 2
 MIXED, SINGLE = "recall/mixed", "recall/mqar"
 
 
@@ -100,7 +99,7 @@ MEASUREMENT = Recall
 
 
 def recall_sweep(
-    given: Settings, sweep: SweepFile, points: Sequence[Point], base: str = MIXED
+    given: Settings, sweep: SweepFile, points: Sequence[Point], base: str = MIXED, fewest_layers: int = 2
 ) -> tuple[SweepFile, dict[str, str]]:
     """An arm for each of the points' mechanisms, and for each point's label the name of its arm."""
     overrides, origin = given.get("arms") or {}, "recall"
@@ -130,7 +129,7 @@ def recall_sweep(
             highlight += [new.name] if arm.name in sweep.highlight else []
     first = points[0].settings
     shared = {"trainer.accelerator": first["trainer"]["accelerator"], "trainer.val_check_interval": None}
-    if (layers := math.lcm(FEWEST_LAYERS, *map(_period, points))) > FEWEST_LAYERS:
+    if (layers := math.lcm(fewest_layers, *map(_period, points))) > fewest_layers:
         shared["model.shape.layers"] = layers
     own = read_settings(given.get("set"), f"{origin}, set")
     recall = SweepFile(

@@ -111,8 +111,9 @@ def _acting(value: Any, key: str = "") -> Iterator[str]:
             yield from _acting(inner, key if name is None else f"{key}.{name}")
     elif isinstance(value, str) and value not in packaged_configs():
         # An arm may have any name.
-        setting = re.sub(r"^(\.recall)?\.arms\.[^.]*", "", key)
-        if ACTING.search(setting) or (not READ_ONLY.search(setting) and re.search(r"\.[^\W\d]|[{]", value)):
+        setting = re.sub(r"^(\.recall|\.synthetic)?\.arms\.[^.]*", "", key)
+        names_code = not READ_ONLY.search(setting) and re.search(r"\.[^\W\d]|[{]", value)
+        if ACTING.search(setting) or names_code or (key == ".synthetic.tasks" and re.search("[./]", value)):
             yield value
 
 

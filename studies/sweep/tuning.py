@@ -146,7 +146,7 @@ def require_tunable(experiment: Experiment) -> None:
     require(
         settings["data"].get("tuning_split") is False,
         "tune chooses a rate on data that the comparison does not use, so its DataModule needs the argument "
-        "tuning_split, left at false. Corpus and MQAR have it.",
+        "tuning_split, left at false. Corpus and the synthetic tasks have it.",
     )
     require(settings["trainer"]["limit_val_batches"] != 0, "tune needs validation, which is switched off.")
     optimizer, scheduler = (

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from attention import Cache, ConfigError, Mask
 from attention.kernels import BACKENDS
 from decoder import LayerGroups
-from tests.models import VARIANTS, packed, random_ids, task_of, tiny_decoder
+from tests.models import VARIANTS, packed, random_ids, shares_a_cache, tiny_decoder
 
 HEADS, HEAD_DIM, CAPACITY = 4, 8, 14
 
@@ -65,7 +65,7 @@ def allocated(store):
 
 
 # Which tokens a layer keeps does not depend on the attention, so one attention takes every layout.
-SOFTMAX = [name for name, variant in VARIANTS.items() if task_of(variant) != "recurrence"]
+SOFTMAX = [name for name, variant in VARIANTS.items() if shares_a_cache(variant)]
 CASES = [(name, *layout) for name in SOFTMAX for layout in (LAYOUTS[0], LAYOUTS[4], LAYOUTS[9])]
 CASES += [("eg_mla", *layout) for layout in LAYOUTS if ("eg_mla", *layout) not in CASES]
 

@@ -11,7 +11,14 @@ from attention import Recipe
 from attention.variants.gqa import MultiHeadAttention
 from decoder import Architecture, Decoder, LayerGroups, Shape
 from lightning_modules.optim.optimizer import MuonAdamW, OptimizerSettings
-from tests.models import every_mechanism, every_variant, random_ids, registered, task_of, tiny_architecture
+from tests.models import (
+    every_mechanism,
+    every_variant,
+    random_ids,
+    registered,
+    shares_a_cache,
+    tiny_architecture,
+)
 
 
 def weights(variant="mha", seed=0, **settings):
@@ -21,11 +28,12 @@ def weights(variant="mha", seed=0, **settings):
 @every_mechanism
 @pytest.mark.parametrize("groups", [LayerGroups(), LayerGroups(2), LayerGroups(2, "cache")], ids=str)
 def test_weights_agree_wherever_name_and_shape_do(variant, groups):
-    if groups.share == "cache" and task_of(variant) == "recurrence":
-        groups = LayerGroups(2, "to_query")
+    if groups.share == "cache" and not shares_a_cache(variant):
+        groups = LayerGroups(2, "parts" if variant["name"] == "parallel" else "to_query")
     ours, baseline = weights(variant, layer_groups=groups), weights()
     common = [name for name in ours if name in baseline and ours[name].shape == baseline[name].shape]
-    assert {"embedding.weight", "blocks.0.attention.out.weight", "blocks.1.ffn.up.weight"} <= set(common)
+    assert {"embedding.weight", "blocks.1.ffn.up.weight"} <= set(common)
+    assert ("blocks.0.attention.out.weight" in common) == (variant["name"] != "parallel")
     assert all(torch.equal(ours[name], baseline[name]) for name in common)
 
 
@@ -75,7 +83,7 @@ def test_by_default_an_output_starts_at_zero_and_taps_small(variant):
         dict(Decoder(one).named_parameters()) for one in (default, replace(default, init="fan_in"))
     )
     for name, t in ours.items():
-        if name.endswith("attention.out.weight") and default.attention.name != "eg_mla":
+        if name.endswith(".out.weight") and default.attention.name != "eg_mla":
             assert t.abs().max() < 1e-9
         else:
             assert_close(t, before[name] * (0.02 / 0.5 if name.endswith("conv.weight") else 1))

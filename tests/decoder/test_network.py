@@ -13,7 +13,7 @@ from tests.models import (
     gradients,
     packed,
     random_ids,
-    task_of,
+    shares_a_cache,
     tiny_architecture,
     tiny_decoder,
 )
@@ -93,8 +93,8 @@ def test_a_step_in_bf16_follows_fp32_and_lowers_the_loss(variant, precision):
 @every_mechanism
 @pytest.mark.parametrize("groups", [LayerGroups(), LayerGroups(2, "cache")], ids=["alone", "shared-cache"])
 def test_activation_checkpointing_recomputes_the_same_gradients(variant, groups):
-    if groups.size and task_of(variant) == "recurrence":
-        groups = LayerGroups(2, "to_query")
+    if groups.size and not shares_a_cache(variant):
+        groups = LayerGroups(2, "parts" if variant["name"] == "parallel" else "to_query")
     decoder = tiny_decoder(variant, layer_groups=groups)
     expected = gradients(decoder, decoder.loss(IDS, TARGETS, POSITIONS))
     passes = []

@@ -11,7 +11,15 @@ from attention.kernels import sdpa
 from decoder import Edges, LayerGroups, knock_out, network, record
 from decoder.generation.stepping import decode_step
 from studies.bench import peak_bytes
-from tests.models import VARIANTS, gradients, packed, random_ids, task_of, tiny_decoder
+from tests.models import (
+    VARIANTS,
+    gradients,
+    is_recurrent,
+    packed,
+    random_ids,
+    shares_a_cache,
+    tiny_decoder,
+)
 
 LENGTH, ROWS = 24, 4
 
@@ -20,9 +28,13 @@ def drawn_decoder(draw, variant):
     other = draw.choice([variant, variant, *VARIANTS.values()]) if draw.random() < 0.5 else variant
     if "value_residual" in (variant["name"], other["name"]):  # It needs a first layer like itself.
         other = variant
-    softmax = [task_of(one) != "recurrence" for one in (variant, other)]
+    softmax = [not is_recurrent(one) for one in (variant, other)]
     window = draw.choice([None, 1, 3, 7, [2, 9], [5, None]]) if softmax[0] else None
-    groups = LayerGroups(2, "cache") if all(softmax) and other == variant and draw.random() < 0.3 else None
+    groups = (
+        LayerGroups(2, "cache")
+        if shares_a_cache(variant) and other == variant and draw.random() < 0.3
+        else None
+    )
     pattern = variant if other == variant else [variant, other]
     return tiny_decoder(pattern, window=window, layer_groups=groups).double()
 

@@ -24,6 +24,7 @@ from tests.models import (
     HYBRID,
     every_recurrence,
     gradients,
+    mechanisms_for,
     packed,
     random_ids,
     registered,
@@ -109,6 +110,7 @@ def test_the_allocated_bytes_do_not_grow_with_the_context(variant):
     # Linear attention has one more channel, for its denominator.
     keys = variant.get("heads", HEADS) * variant.get("key_dim", HEAD_DIM)
     state = keys * (variant.get("value_dim", HEAD_DIM) + (variant["name"] == "linear"))
+    state *= 2 if variant["name"] == "mesanet" else 1
     expected = 2 * (state + decoder.blocks[0].attention.lookback * WIDTH)
     for length in (5, 300):
         cache = decoder.new_cache(10**12)
@@ -125,7 +127,7 @@ def test_a_hybrid_has_both_sizes():
     assert description.state_values == 6 * (HEADS * HEAD_DIM**2 + 3 * WIDTH)
 
 
-@every_recurrence
+@mechanisms_for("recurrence")
 def test_flops_are_those_of_the_loop_and_of_torchs_convolutions(variant):
     decoder, ids = Decoder(tiny_architecture(variant)), random_ids(1, 16)
     decoder.backend = BACKENDS["eager"]
@@ -135,6 +137,7 @@ def test_flops_are_those_of_the_loop_and_of_torchs_convolutions(variant):
             nn.Conv1d.forward(conv, torch.zeros(1, conv.in_channels, 16 + conv.kernel_size[0] - 1))
     # The loop writes to the state with an elementwise product, which the counter does not see.
     writes = sum(2 * store.state["S"].numel() for store in cache.stores)
+    writes *= 2 if variant["name"] in ("deltaproduct", "gated_deltanet2", "rwkv7") else 1
     assert describe(decoder.architecture, 16).flops_per_token == 3 * (
         counter.get_total_flops() // 16 + writes
     )

@@ -10,7 +10,7 @@ from attention.kernels import BACKENDS, choose_kernel, fla
 from attention.kernels.self_test import self_test
 from decoder import Decoder
 from decoder.kernels import _trial, choose_kernels
-from tests.models import every_recurrence, random_ids, tiny_architecture
+from tests.models import mechanisms_for, random_ids, tiny_architecture
 
 CPU = torch.device("cpu")
 
@@ -44,6 +44,20 @@ def operator(decay_axes, delta, calls):
     return chunk
 
 
+def general(calls):
+    def chunk(*, q, k, v, a, b, gk, scale, output_final_state, cu_seqlens):
+        calls.append(cu_seqlens)
+        assert q.shape == k.shape == a.shape == b.shape == gk.shape
+        state, outputs = torch.zeros(len(k), *k.shape[2:], v.shape[-1]), []
+        for own in zip(*(t.float().unbind(1) for t in (q, k, v, a, b, gk)), strict=True):
+            query, key, value, reading, writing, decay = (t[..., None] for t in own)
+            state = decay.exp() * state + writing * (reading * state).sum(-2, True) + key * value.mT
+            outputs.append(scale * (query * state).sum(-2))
+        return torch.stack(outputs, 1).to(v.dtype), state
+
+    return chunk
+
+
 @pytest.fixture
 def calls(monkeypatch):
     calls = []
@@ -52,6 +66,7 @@ def calls(monkeypatch):
         chunk_gla=operator(4, False, calls),
         chunk_gated_delta_rule=operator(3, True, calls),
         chunk_kda=operator(4, True, calls),
+        chunk_dplr_delta_rule=general(calls),
     )
     monkeypatch.setattr(fla, "library", lambda: library)
     return calls
@@ -64,7 +79,7 @@ def test_it_passes_the_self_test_with_and_without_documents(calls):
 
 
 @pytest.mark.slow
-@every_recurrence
+@mechanisms_for("recurrence")
 def test_it_takes_each_built_in(variant, calls):
     architecture = tiny_architecture(variant, head_dim=32)
     assert _trial(architecture, "recurrence", CPU, torch.bfloat16, BACKENDS["fla"]) is None

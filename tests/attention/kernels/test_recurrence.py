@@ -11,10 +11,10 @@ from attention.kernels import BACKENDS, Kernel, Mask, Updates
 from tests.models import every_recurrence, gradients, packed, random_ids, tiny_decoder
 
 HEADS, KEY, VALUE = 2, 5, 3
-FORMS = list(product((0, 1, KEY), (False, True)))
+FORMS = list(product((0, 1, KEY), (False, True, "general")))
 every_form = pytest.mark.parametrize(("decays", "delta"), FORMS)
 # Around one and two chunks, of 32 tokens with a decay for each channel and of 64 without.
-LENGTHS = (1, 2, 31, 32, 33, 63, 64, 65, 129)
+LENGTHS = (1, 3, 31, 32, 33, 63, 64, 65, 129)
 
 
 def draw(length, decays, delta, strength=0.3, dtype=torch.float64):
@@ -31,7 +31,10 @@ def draw(length, decays, delta, strength=0.3, dtype=torch.float64):
     }
     if decays:  # Heavy-tailed, so that weak decays follow strong ones.
         inputs["log_decay"] = -strength * normal(length, HEADS, decays).pow(4)
-    if delta:
+    if delta == "general":
+        inputs["a"] = -functional.normalize(normal(length, HEADS, KEY), dim=-1)
+        inputs["b"] = -inputs["a"] * normal(length, HEADS, KEY).sigmoid()
+    elif delta:
         inputs["beta"] = 2 * normal(length, HEADS, 1).sigmoid()
     return {name: t.to(dtype).requires_grad_() for name, t in inputs.items()}
 

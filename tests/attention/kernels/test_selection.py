@@ -52,7 +52,7 @@ def test_a_named_kernel_is_taken(name):
     ("name", "message"),
     [
         ("xformers", "cannot run.*CUDA.*`model.kernel=auto"),
-        ("flash", "auto, xformers, sdpa, flex, blocked, gather, fla, chunked, eager"),
+        ("flash", "auto, xformers, sdpa, flex, blocked, gather, fla, chunked, looped, eager"),
     ],
 )
 def test_a_kernel_that_cannot_run_is_refused(name, message):

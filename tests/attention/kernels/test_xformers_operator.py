@@ -9,7 +9,7 @@ from attention.kernels.selection import self_test
 from attention.kernels.xformers_operator import attend_rows
 from tests.attention.kernels.scenarios import SCENARIOS
 from tests.attention.kernels.stand_in import Operators
-from tests.models import every_mechanism, gradients, packed, random_ids, task_of, tiny_decoder
+from tests.models import every_mechanism, gradients, is_recurrent, packed, random_ids, task_of, tiny_decoder
 
 pytest.importorskip("xformers")
 
@@ -57,7 +57,7 @@ def compile_blocks(decoder, kernel="xformers", compiler="aot_eager"):
 
 def assert_one_graph(variant, checkpointing=False, graphs=1, **options):
     plain, compiled = tiny_decoder(variant), tiny_decoder(variant)
-    if task_of(variant) == "recurrence":  # Its norm on each head would magnify fp32's rounding.
+    if is_recurrent(variant):  # Its norm on each head would magnify fp32's rounding.
         plain.double(), compiled.double()
     compiled.activation_checkpointing, counter = checkpointing, compile_blocks(compiled, **options)
     ids = random_ids(2, 8)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from attention import Context, Kernel, LayerSpec, Mask, Recipe, Tokens
 from attention.kernels import BACKENDS
-from tests.models import VOCABULARY, every_variant, random_ids, randomize
+from tests.models import VOCABULARY, every_variant, random_ids, randomize, shares_a_cache
 
 LENGTH, WIDTH, HEADS, HEAD_DIM = 9, 20, 4, 8
 SPEC = LayerSpec(WIDTH, HEADS, HEAD_DIM, vocab_size=VOCABULARY)
@@ -158,7 +158,7 @@ def test_only_relative_positions_matter(variant):
 def test_bilinear_forms_give_the_logits_between_tokens_at_one_position(variant):
     layer = build(**variant)
     forms = layer.bilinear_forms()
-    if variant["name"] in ("eg_mla", "tpa", "nsa") or layer.kernel_task() == "recurrence":
+    if variant["name"] in ("eg_mla", "tpa", "nsa") or not shares_a_cache(variant):
         assert forms is None
         return
     # The forms leave out norms, biases and a separate rotary key.

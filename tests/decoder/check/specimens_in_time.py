@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from attention import Recurrent, ShortConv
+from attention import Recurrent, Scan, ShortConv
 from attention.variants.gqa import MultiHeadAttention
 
 
@@ -62,7 +62,55 @@ def recurrent(**entries):
 
 CACHED = {"steps", "chunks", "window", "long_steps"}
 
+
+def scanning(**members):
+    class Averaging(Scan):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.to_query, self.to_value = (
+                nn.Linear(spec.width, spec.width),
+                nn.Linear(spec.width, spec.width),
+            )
+
+        def query(self, x, tokens):
+            return self.split_heads(self.to_query(x))
+
+        def memory(self, x, tokens):
+            return {"v": self.split_heads(self.to_value(x))}
+
+        def start(self, rows):
+            return {"sum": self.out.weight.new_zeros(rows, self.spec.heads, self.spec.head_dim)}
+
+        def step(self, state, query, memory):
+            return summing(state["sum"] + memory["v"], query)
+
+    return type("Averaging", (Averaging,), members)
+
+
+def summing(total, query):
+    return query * total.tanh(), {"sum": total}
+
+
+def in_one_go(last):
+    def chunk(self, state, query, memory):
+        totals = state["sum"][:, None] + memory["v"].cumsum(dim=1)
+        return query * totals.tanh(), {"sum": totals[:, last]}
+
+    return scanning(chunk=chunk)
+
+
 BROKEN = {
+    "chunk-with-another-last-state": (in_one_go(0), {"chunk", "kernels", "long_steps"}, "the last state"),
+    "state-that-grows": (
+        scanning(step=lambda self, state, q, memory: (q, {"sum": torch.cat([state["sum"], memory["v"]], 1)})),
+        {"runs"},
+        "changed the state's shape",
+    ),
+    "step-that-mixes-rows": (
+        scanning(step=lambda self, state, q, memory: summing(state["sum"] + memory["v"].mean(0), q)),
+        {"rows", "packed", "padded"},
+        "over the batch",
+    ),
     "no-lookback": (convolved(0), {"lookback", *CACHED}, "is 0, but `query` or `memory` reads 3 tokens back"),
     "short-lookback": (convolved(2), {"lookback", *CACHED}, "reads 3 tokens back"),
     "lookbacks-add-up": (convolved(3, (4, 3)), {"lookback", *CACHED}, "reads 5 tokens back"),
@@ -94,6 +142,7 @@ BROKEN = {
 }
 
 SOUND = {
+    "scanning": (in_one_go(-1), "float64"),
     "convolved": (convolved(5, (4, 3)), "float64"),
     "generous-lookback": (convolved(100), "float64"),
     "biased": (biased(lambda c, b, h, q, k: (c[b, q, h] - c[b, k, h]).tanh()), "float64"),

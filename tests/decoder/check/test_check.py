@@ -18,7 +18,7 @@ from decoder.check import Conditions
 from decoder.check.checks import CHECKS
 from tests.decoder.check import specimens, specimens_in_time, specimens_sparse
 from tests.decoder.check.specimens import Latent, plugin
-from tests.models import every_mechanism, task_of
+from tests.models import every_mechanism, shares_a_cache
 
 BROKEN = specimens.BROKEN | specimens_in_time.BROKEN | specimens_sparse.BROKEN
 SOUND = specimens.SOUND | specimens_in_time.SOUND | specimens_sparse.SOUND
@@ -37,12 +37,13 @@ def test_every_built_in_passes(variant):
     report = check_attention(variant["name"], Shape(layers=2, width=48, heads=6, ffn_width=8), **arguments)
     report.raise_for_failures()
     assert (report.precision, report.tolerance) == ("float64", 1e-9)
-    recurrent = task_of(variant) == "recurrence"
+    recurrent = not shares_a_cache(variant)
     # A norm on each head magnifies the rounding where a query and the few keys so far are near orthogonal.
     errors = [result.error or 0 for result in report.results if result.name != "precision" or not recurrent]
     assert max(errors) < (1e-10 if recurrent else 1e-12)
     assert report.facts.shift_sensitivity < 1e-12 or "top_k" in variant  # It counts from the start.
-    assert (report.facts.sharing_obstacle is None, report.facts.state_values == 0) == (not recurrent,) * 2
+    plain = shares_a_cache(variant)
+    assert (report.facts.sharing_obstacle is None, report.facts.state_values == 0) == (plain, plain)
 
 
 @pytest.mark.parametrize(("variant", "precision"), SOUND.values(), ids=list(SOUND))

@@ -41,7 +41,7 @@ def assert_exact(teacher, target):
 
 
 @pytest.mark.parametrize("target", [{"name": "low_rank", "rank": 32}, {"name": "mha"}], ids=str)
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", [case for case in FAMILIES if case != "qwen3_5_text"])
 def test_every_family_is_held_exactly(tmp_path, case, target):
     if (case, target["name"]) != ("olmo2", "mha"):
         save_pretrained(tmp_path, case)

@@ -14,7 +14,7 @@ from tests.models import (
     every_mechanism,
     pools_blocks,
     random_ids,
-    task_of,
+    shares_a_cache,
     tiny_decoder,
     windowed,
 )
@@ -45,7 +45,7 @@ def uncached(decoder, prompt, count):
     ids=["plain", "windowed"],
 )
 def test_a_padded_batch_that_loses_rows_equals_lone_uncached_prompts(variant, settings):
-    if settings and task_of(variant) == "recurrence":
+    if settings and not shares_a_cache(variant):
         variant, settings = windowed(variant), {"window": 3}
     decoder, lengths = tiny_decoder(variant, tie_embeddings=False, **settings).double(), [6, 2, 1, 4]
     found = collect(decoder, PROMPTS, 6, finished=lambda index, ids: len(ids) == lengths[index])
@@ -53,7 +53,7 @@ def test_a_padded_batch_that_loses_rows_equals_lone_uncached_prompts(variant, se
 
 
 def reads_in_order(variant):
-    return task_of(variant) == "recurrence" or variant["name"] in ("alibi", "forgetting", "stick_breaking")
+    return not shares_a_cache(variant) or variant["name"] in ("alibi", "forgetting", "stick_breaking")
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_shared_prefixes_and_scored_continuations_equal_lone_passes(variant, lay
         "decoder.generation.prefix_trees.MAX_TREE_TOKENS", 0 if layout == "side by side" else 100
     )
     window = [3, None, 3] if layout == "windowed" else None
-    groups = LayerGroups(2, "weights" if task_of(variant) == "recurrence" else "cache")
+    groups = LayerGroups(2, "weights" if not shares_a_cache(variant) else "cache")
     decoder = tiny_decoder(variant, layers=3, layer_groups=groups, window=window).double()
     generator, passes = random.Random(0), []
     decoder.blocks[0].register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))

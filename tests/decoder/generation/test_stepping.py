@@ -22,7 +22,16 @@ from decoder import LayerGroups, compile_decoding, record
 from decoder.generation import stepping
 from decoder.generation.decoding import generate_ids
 from decoder.generation.stepping import bucket, decode_step
-from tests.models import HYBRID, VARIANTS, packed, random_ids, registered, task_of, tiny_decoder
+from tests.models import (
+    HYBRID,
+    VARIANTS,
+    is_recurrent,
+    packed,
+    random_ids,
+    registered,
+    shares_a_cache,
+    tiny_decoder,
+)
 
 LENGTH = 14
 
@@ -51,8 +60,9 @@ def uncompiled(decoder, ids, cache):
 
 def layouts(variant):
     yield {}
-    if task_of(variant) != "recurrence":
+    if not is_recurrent(variant):
         yield {"window": [4, None, 1]}
+    if shares_a_cache(variant):
         yield {"window": [3, 6, 5], "layer_groups": LayerGroups(2, "cache")}
 
 
@@ -67,7 +77,7 @@ def test_static_steps_equal_one_pass(variant):
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", [*VARIANTS.values(), HYBRID[-2:]], ids=[*VARIANTS, "hybrid"])
 def test_all_steps_are_one_graph(variant):
-    recurrent = isinstance(variant, dict) and task_of(variant) == "recurrence"
+    recurrent = isinstance(variant, dict) and is_recurrent(variant)
     decoder = tiny_decoder(variant, window=None if recurrent else [None, 4]).double()
     compile_decoding(decoder, backend=(counter := CompileCounter()), fullgraph=True)
     assert_steps_equal_one_pass(decoder, decode_step)

@@ -88,6 +88,23 @@ def test_the_text_model_of_a_gemma_3_that_sees_images(tmp_path):
     assert_same_logits(tmp_path, reference)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_text_model_of_a_qwen3_5_that_sees_images(tmp_path, tied):
+    rope = {"rope_type": "default", "rope_theta": 90.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    options = {
+        "layer_types": None,
+        "num_hidden_layers": 4,
+        "rope_parameters": rope | {"partial_rotary_factor": 0.5},
+    }
+    text = save_pretrained(tmp_path, "qwen3_5_text", **options).config.to_dict()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=tied)
+    reference = randomize(transformers.Qwen3_5ForConditionalGeneration(config)).eval()
+    reference.save_pretrained(tmp_path)
+    assert_same_logits(tmp_path, reference)
+    assert open_model(tmp_path).architecture.attention.name == "3xgated_deltanet+gated"
+
+
 def test_learned_positions_limit_the_context(lightning, tmp_path, tiny):
     save_pretrained(tmp_path / "model", "gpt2")
     with pytest.raises(ConfigError, match="learned 40 positions"):

@@ -14,7 +14,7 @@ import torch
 from attention import available
 from lightning_modules import load_model
 from tests.lightning_modules.probes import compile_without_codegen, probe
-from tests.models import HYBRID, task_of
+from tests.models import HYBRID, SPARSE, VARIANTS, task_of
 from tests.processes import PATIENCE, Job, free_port
 from tests.runs import LIGHTNING, metrics, summary
 
@@ -77,6 +77,12 @@ PATTERNS = {
         *(name for name in available() if task_of(name) in ("score_mod", "weigh")),
     ],
     "recurrence": [name for name in available() if task_of(name) == "recurrence" and name not in HYBRID],
+    "selection": [
+        *(variant for variant in VARIANTS.values() if variant["name"] in SPARSE),
+        {"name": "dsa", "top_k": 4, "warmup_steps": 1},
+        {"name": "dsa", "reuse": True},
+    ],
+    "scan-and-parallel": ["mesanet", {"name": "parallel", "of": [{"name": "dsa", "top_k": 4}, "mamba2"]}],
 }
 # value_residual needs the first layer to have its values' shape.
 PATTERNS["softmax"].sort(key=lambda name: name != "mha")

@@ -26,6 +26,7 @@ QUICK = {
         "seeds": [0],
         "tune": False,
     },
+    "synthetic": {"tasks": ["s3"], "seeds": [0], "set": {"trainer.max_steps": 2, "data.validation_size": 8}},
     "bench": {"contexts": [16], "repeats": 1},
 }
 
@@ -35,18 +36,21 @@ def test_one_command_gives_all_the_evidence_even_if_it_is_killed(lightning, tiny
     flags = ["compare", LATENT, "--against", "mha", "--config=quick.yaml", *tiny, "--run_dir=out"]
     flags += ["--trainer.max_steps=2", "--sample_tokens=0"]
     Job(*flags).until(lambda: len(list(Path("out").glob("tuning/*/summary.json"))) >= 3).kill()
-    assert int(re.search(r"10 runs, of which (\d+) are still", lightning(*flags).err)[1]) <= 7
+    assert int(re.search(r"12 runs, of which (\d+) are still", lightning(*flags).err)[1]) <= 9
 
     found = summary("out")
     mha, latent = found["points"]
     assert (latent["attention"], latent["n"], latent["reference"]) == ("latent", 2, "mha")
     assert latent["params_non_embedding"] == pytest.approx(mha["params_non_embedding"], rel=0.01)
     assert latent["lr_factor"] in (1, 2)
-    for name in ("differences", "learning_rates", "loss_curves", "recall", "position", "bench"):
+    for name in ("differences", "learning_rates", "loss_curves", "recall", "tasks", "position", "bench"):
         assert Path(f"out/{name}.csv").stat().st_size
     for name in ("results", "learning_rates", "recall", "scores", "cost", "speed"):
         assert r"\textbf{latent" in Path(f"out/tables/{name}.tex").read_text()
     assert Path("out/tables/recall.md").read_text().count("1 on the plateau") == 2
+    assert [(row["attention"], row["task"]) for row in found["synthetic"]] == [
+        (name, task) for task in ("recall", "s3, beyond") for name in ("mha", "latent")
+    ]
     page = Path("out/report.html").read_text()
     for fact in ("train.txt", "Muon", "latent.py", "def query", "torch"):
         assert fact in page

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from datamodules import MQAR, DataError
-from datamodules.recall.mqar import Sequences
+from datamodules.synthetic.mqar import Sequences
 from lightning_modules import load_model
 from tests.runs import summary
 

@@ -8,33 +8,35 @@ With keys a, b, values 1, 2 and the filler _, a sequence and its targets are:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-import tokenizers
-import torch
-from lightning.pytorch import LightningDataModule
 
 from datamodules.batching import BatchLayout, EvaluationLoader, TrainingLoader, global_seed, sample_index
 from datamodules.cache import digest
 from datamodules.corpus.packing import IGNORE, Batch
 from datamodules.errors import DataError
 from datamodules.hashing import mix
+from datamodules.synthetic.task import (
+    FILLER,
+    LARGEST_CONTEXT,
+    LARGEST_VOCABULARY,
+    SPLIT_SIZE,
+    TRAINING,
+    TUNING,
+    VALIDATION,
+    Synthetic,
+    as_batch,
+    require_between,
+)
 from datamodules.tokenizer.streaming import Integers
-from datamodules.tokenizer.tokenizer import Tokenizer
 
-FILLER = 0
-LARGEST_VOCABULARY = LARGEST_CONTEXT = 2**17
 MOST_SIZES = 16
-# Sequences are numbered, and each split has a range of its own. No run gets through the training range.
-SPLIT_SIZE = 2**40
-TRAINING, VALIDATION, TUNING = range(3)
 
 
-class MQAR(LightningDataModule):
+class MQAR(Synthetic):
     """Key-value pairs, and then each key again, at which the model must give its value.
 
     Args:
@@ -61,27 +63,18 @@ class MQAR(LightningDataModule):
         tuning_split: bool = False,
         curriculum_steps: int = 75,
     ) -> None:
-        super().__init__()
         self.sizes = (pairs,) if isinstance(pairs, int) else tuple(sorted(pairs))
         if not 0 < len(set(self.sizes)) == len(self.sizes) <= MOST_SIZES:
             raise DataError(f"`data.pairs` is a number, or a list of up to {MOST_SIZES} different ones.")
         self.pairs = list(self.sizes) if len(self.sizes) > 1 else self.sizes[0]
-        self.vocab_size, self.context = vocab_size, 4 * self.sizes[-1] if context is None else context
-        self.batch_size, self.validation_size, self.seed = batch_size, validation_size, seed
-        self.tuning_split, self.curriculum_steps = tuning_split, curriculum_steps
-        self._check_settings()
+        self.vocab_size, self.curriculum_steps = vocab_size, curriculum_steps
+        require_between("curriculum_steps", curriculum_steps, 0)
+        require_between("pairs", self.sizes[0], 1)
+        self.context = 4 * self.sizes[-1] if context is None else context
+        self._require_room()
+        super().__init__(self.context, None, batch_size, validation_size, seed, tuning_split)
 
-    def _check_settings(self) -> None:
-        counts = {
-            "pairs": self.sizes[0],
-            "batch_size": self.batch_size,
-            "validation_size": self.validation_size,
-        }
-        for name, value in counts.items():
-            if value < 1:
-                raise DataError(f"`data.{name}` must be at least 1, not {value}.")
-        if self.curriculum_steps < 0:
-            raise DataError(f"`data.curriculum_steps` must be 0 or more, not {self.curriculum_steps}.")
+    def _require_room(self) -> None:
         most = self.sizes[-1]
         if self.vocab_size % 2 or not 2 * most + 2 <= self.vocab_size <= LARGEST_VOCABULARY:
             raise DataError(
@@ -93,26 +86,6 @@ class MQAR(LightningDataModule):
                 f"{most} pairs and their queries need a `data.context` from {3 * most} to "
                 f"{LARGEST_CONTEXT:,}, not {self.context}."
             )
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        """Each id is spelled as its number."""
-        words = {str(token): token for token in range(self.vocab_size)}
-        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token=str(FILLER)))
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-        return Tokenizer(backend, eos_id=FILLER, prefix_ids=())
-
-    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if tokenizer.to_dict() != self.tokenizer.to_dict():
-            raise DataError(
-                f"MQAR needs a model that was trained on MQAR, with `data.vocab_size={self.vocab_size}`."
-            )
-
-    def vocabulary(self) -> int:
-        return self.vocab_size
-
-    def setup(self, stage: str = "fit") -> None:
-        BatchLayout.of(self.trainer, self.batch_size)
 
     def fingerprint(self) -> str:
         return digest(
@@ -192,12 +165,7 @@ class Sequences:
             places = opening + _draw(numbers[rows], 2, self._length(pairs) - opening, pairs)
             inputs[rows, 0:opening:2], inputs[rows, 1:opening:2] = keys, values
             inputs[rows[:, None], places], targets[rows[:, None], places] = keys, values
-        return Batch(
-            inputs=torch.from_numpy(inputs),
-            targets=torch.from_numpy(targets),
-            positions=torch.arange(shape[1]).repeat(shape[0], 1),
-            bytes=torch.zeros(shape[0], dtype=torch.long),
-        )
+        return as_batch(inputs, targets)
 
     def _length(self, pairs: int) -> int:
         return int(self.context * pairs // self.sizes[-1])

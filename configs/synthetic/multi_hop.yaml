@@ -1,0 +1,12 @@
+# One or two links of a cycle of six nodes.
+model:
+  class_path: Recall
+  shape: {layers: 3, width: 64, heads: 4, ffn_width: 64, tie_embeddings: false}
+  optimizer: {muon_lr: 0.005, lr: 0.00375}
+  document_mask: false
+data:
+  class_path: MultiHop
+  context: 24
+trainer:
+  max_steps: 800
+sample_tokens: 0

@@ -1,0 +1,14 @@
+# Parity in sequences of 16 tokens, scored up to 64.
+model:
+  class_path: Recall
+  shape: {layers: 1, width: 32, heads: 8, head_dim: 8, ffn_width: 64, tie_embeddings: false}
+  optimizer: {lr: 0.01, weight_decay: 0.1}
+  document_mask: false
+data:
+  class_path: Parity
+  context: 16
+  beyond: 64
+  validation_size: 256
+trainer:
+  max_steps: 400
+sample_tokens: 0

@@ -1,1 +1,0 @@
-"""Synthetic tasks that test what a model can recall from its context."""

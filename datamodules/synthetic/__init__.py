@@ -1,0 +1,1 @@
+"""Small generated tasks, which tell designs apart where the loss on text cannot."""
