@@ -9,6 +9,7 @@ from cli.parsing import CommandParser
 from cli.printing import print_files, print_table
 from lightning_modules.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.reporting import results_run
 from lightning_modules.settings.assignments import read_assignments
 from lightning_modules.settings.config_files import parse_yaml
 from studies.bench import Bench, run_bench
@@ -55,8 +56,11 @@ def bench_command(arguments: list[str]) -> None:
             experiment = Experiment(flags, "bench", {key: value for key, value in settings.items() if value})
             experiments[_label(experiment, kernel)] = experiment
     folder = RunFolder.at(options.run_dir, "bench").path
-    _report(run_bench(experiments, bench, folder))
+    _report(summary := run_bench(experiments, bench, folder))
     print_files(folder, ("bench.png", "bench.csv", "summary.json"))
+    if experiment.run.wandb:
+        tables = {name: summary[name] for name in ("training", "decoding")}
+        results_run.log_results(folder, "bench", tables, {}, experiment.run.wandb_project)
 
 
 def _attention(text: str) -> Any:

@@ -7,7 +7,9 @@ from cli import kv_cache
 from cli.parsing import CommandParser
 from cli.printing import print_caveats, print_files, print_table, readable
 from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.reporting import results_run
 from studies.evaluation import Evaluation, evaluate_models
+from studies.evaluation.study import score_rows
 
 FILES = (
     "summary.json",
@@ -42,6 +44,7 @@ def evaluate_command(arguments: list[str]) -> None:
     add("--devices", type=int, default=1, help="How many devices share the work.")
     add("--run_dir", help="Folder of the results.")
     parser.add_device()
+    parser.add_wandb()
     parser.add_plugin_switches()
     given, arguments = kv_cache.take(arguments, several=True)
     changes, arguments = kv_cache.take(arguments, "--model")
@@ -94,6 +97,11 @@ def evaluate_command(arguments: list[str]) -> None:
     ):
         print_caveats(dict([caveat]), f"{model} on {task}")
     print_files(folder, FILES)
+    if options.wandb is not False:
+        values = {f"{_line(row)}/{row['task']}/{row['metric']}": row["value"] for row in summary["scores"]}
+        results_run.log_results(
+            folder, "evaluate", {"scores": score_rows(summary["scores"])}, values, options.wandb_project
+        )
 
 
 def _line(row: dict[str, Any]) -> str:

@@ -26,6 +26,7 @@ COMMANDS = {
     "describe": ("describe", "Count a model's parameters, cache and FLOPs without building it"),
     "check": ("check", "Test an attention against the plugin contract"),
     "generate": ("generate", "Continue a prompt with a model"),
+    "inspect": ("inspect", "Write a page with a model's attention over a prompt"),
     "export": ("export", "Write a model as a Hugging Face folder"),
     "compare": ("sweep", "Compare attentions with baselines, and write a paper's evidence"),
     "evaluate": ("evaluate", "Score models on length, needles, questions and lm-evaluation-harness"),

@@ -44,6 +44,12 @@ class CommandParser(Parser):
         usage = "Run stored weights under code that has changed since, and mark the results."
         self.add_argument("--allow_changed_code", action="store_true", help=usage)
 
+    def add_wandb(self) -> None:
+        self.add_argument(
+            "--wandb", type=bool, help="Log the tables and figures to W&B, offline without a key."
+        )
+        self.add_argument("--wandb_project", help="By default $WANDB_PROJECT, else attnlab.")
+
     def add_cluster(self, jobs: str) -> None:
         add = self.add_argument
         add("--jobs", type=int, help=jobs)

@@ -11,8 +11,10 @@ from datamodules.cluster import Slurm
 from datamodules.progress import say
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.migrations.comparisons import first_template, in_first_order
+from lightning_modules.reporting import results_run
 from studies.evaluation.against_bytes import FIGURE, is_evaluation, report_evaluations
-from studies.report.report import Report, compare_runs, write_report
+from studies.page import Report
+from studies.report.report import compare_runs, write_report
 from studies.sweep.comparison import DEFAULT_RIVALS, comparison
 from studies.sweep.comparison_file import ComparisonFile
 from studies.sweep.cost import Cost, in_words, suitable_jobs
@@ -102,20 +104,39 @@ def report_command(arguments: list[str]) -> None:
     )
     add("--baseline", metavar="DIR", help="The run that the others are compared with. By default the first.")
     add("--run_dir", help="Folder of the report. A single sweep's goes into its own.")
+    parser.add_wandb()
     options = parser.parse(arguments)
     folders = [Path(name).expanduser() for name in options.folders]
     own = not options.baseline and (
         not options.run_dir or Path(options.run_dir).resolve() == folders[0].resolve()
     )
+    of_runs: dict[str, Any] = {}
     if all(map(is_evaluation, folders)):
-        print(report_evaluations(folders, folder := RunFolder.at(options.run_dir, "report").path), end="\n\n")
+        report = report_evaluations(folders, folder := RunFolder.at(options.run_dir, "report").path)
+        print(report.finding, end="\n\n")
         print_files(folder, ("report.html", f"{FIGURE}.png", "summary.json"))
-    elif len(folders) == 1 and own and (folders[0] / PLAN_FILE).exists():
-        _print_report(write_report(folders[0]), folders[0])
+    elif len(folders) == 1 and own and ((folder := folders[0]) / PLAN_FILE).exists():
+        _print_report(report := write_report(folder), folder)
+        of_runs = Plan.load(folder).points[0].settings
     else:
         folder = RunFolder.at(options.run_dir, "report").path
         report = compare_runs(folders, folder, options.baseline and Path(options.baseline).expanduser())
         _print_report(report, folder, "settings")
+    given = {key: options[key] for key in ("wandb", "wandb_project") if options[key] is not None}
+    _log(report, folder, of_runs | given)
+
+
+def _log(report: Report, folder: Path, settings: dict[str, Any]) -> None:
+    if settings.get("wandb", True):
+        tables = {
+            one.name: [dict(zip(one.columns, row, strict=False)) for row in one.rows] for one in report.tables
+        }
+        tables = {name: rows for name, rows in tables.items() if name} | {
+            "finding": [{"finding": report.finding}]
+        }
+        results_run.log_results(
+            folder, "report", tables, {"sentence": report.finding}, settings.get("wandb_project")
+        )
 
 
 def _parser(command: str, description: str) -> CommandParser:
@@ -162,6 +183,7 @@ def _carry_out(plan: Plan, folder: Path, options: Any, slurm: Slurm | None) -> i
         raise
     report = write_report(folder)
     _print_report(report, folder)
+    _log(report, folder, plan.points[0].settings)
     return int(report.failed)
 
 

@@ -84,6 +84,10 @@ def continued(draw: int, size: int, legs: Sequence[Leg]) -> tuple[int, int]:
 class Continuing(Protocol):
     """A LightningModule that knows how far its weights have come through the data."""
 
+    @property
+    def first_step(self) -> int:
+        """That of the present run, which is not 0 in a branch."""
+
     def legs(self, seed: int) -> Sequence[Leg]:
         """Those of the earlier runs on this data, and last that of the present run."""
 
@@ -163,8 +167,11 @@ class TrainingLoader(Generic[Item, Collated]):
         draw = self.draw or (lambda place, seed: sample_index(place, size, seed))
         module = self.trainer.lightning_module if self.trainer else None
         legs = module.legs(self.seed) if isinstance(module, Continuing) else [(0, self.seed)]
+        first = legs[-1][0] - (
+            module.first_step * self.layout.batch_size if isinstance(module, Continuing) else 0
+        )
         batches = (
-            [draw(*continued(legs[-1][0] + place, size, legs)) for place in self.layout.places(turn)]
+            [draw(*continued(first + place, size, legs)) for place in self.layout.places(turn)]
             for turn in itertools.count(step * self.layout.accumulation)
         )
         return _load(self.data, batches, self.workers)

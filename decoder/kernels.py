@@ -137,7 +137,7 @@ def _shallow(architecture: Architecture) -> Architecture:
     """One layer of each attention. With outputs that start at zero, any two kernels would agree."""
     layers = max(len(architecture.attention.pattern), 2)
     # With a small epsilon, the norm of a head near zero would magnify any rounding.
-    shape = replace(architecture.shape, layers=layers, ffn_width=64, learned_positions=None, norm_eps=0.01)
+    shape = replace(architecture.shape, layers=layers, ffn_width=64, learned_positions=None, norm_eps=1e-3)
     return Architecture(architecture.attention, TRIAL_TOKENS, shape, init="fan_in")
 
 

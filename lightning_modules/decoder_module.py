@@ -42,6 +42,7 @@ from lightning_modules.optim.optimizer import MuonAdamW, OptimizerSettings
 from lightning_modules.optim.schedule import Schedule
 from lightning_modules.records.caveats import WITHOUT_CLASS, Caveats, overlap
 from lightning_modules.records.history import History
+from lightning_modules.records.lineage import Fork, forked_from, lineage_of
 from lightning_modules.records.record import Record
 from lightning_modules.settings.plain import flatten, plain
 
@@ -83,6 +84,7 @@ class DecoderModule(DecoderSteps):
         trained_on: The digests of the questions that the decoder has been fine-tuned on.
         history: The text that it has been trained on.
         predecessor: The stored model that it is fine-tuned or converted from.
+        lineage: Where it was branched, oldest first.
         caveats: Those that come with its weights and its code.
     """
 
@@ -136,7 +138,8 @@ class DecoderModule(DecoderSteps):
         self.config: dict[str, Any] = {}
         self._data: TokenData | None = None
         self.predecessor: StoredModel | None = None
-        self._has_leg = False
+        self.lineage: list[Fork] = []
+        self._has_leg = self._is_forking = False
         self._tokenizer = Tokenizer.load(tokenizer) if isinstance(tokenizer, str) else tokenizer
         if stored:
             self._start_from(stored, str(pretrained))
@@ -169,6 +172,13 @@ class DecoderModule(DecoderSteps):
         )
         self.pretrained = stored
         self._take_over(stored)
+
+    def branch(self, stored: StoredModel, parent: str, begun: bool) -> None:
+        """Get ready to load the parent's checkpoint, or if the branch has `begun` its own."""
+        self.architecture = replace(self.architecture, vocab_size=stored.architecture.vocab_size)
+        require_same_weights(self.architecture, stored.architecture, parent)
+        self.lineage = lineage_of(stored.checkpoint[KEY]) if begun else forked_from(stored, parent)
+        self._tokenizer, self.history, self._is_forking = stored.tokenizer, stored.history, not begun
 
     def _take_over(self, stored: StoredModel) -> None:
         """All but the network."""
@@ -223,7 +233,7 @@ class DecoderModule(DecoderSteps):
         self._describe(data.context, data.vocabulary())
 
     def _describe(self, context: int, vocabulary: int) -> None:
-        if not self.pretrained and not self._built:
+        if not (self.pretrained or self.lineage or self._built):
             self.architecture = replace(self.architecture, vocab_size=vocabulary)
         self.context, self.description = context, describe(self.architecture, context)
 
@@ -277,19 +287,22 @@ class DecoderModule(DecoderSteps):
         """With that of its validation text."""
         return self.caveats | overlap(self._overlap)
 
+    @property
+    def first_step(self) -> int:
+        """At which its last leg began."""
+        return self.lineage[-1].step if self.lineage else 0
+
     def legs(self, seed: int) -> list[Leg]:
         """`TrainingLoader` asks this, so that a run on the same text goes on where the last one stopped."""
         if self._data is None:
             return [(0, seed)]
-        self.history, self._has_leg = self.history.with_leg(self._data, seed, self.global_step > 0), True
+        resumed = self.global_step > self.first_step
+        self.history, self._has_leg = self.history.with_leg(self._data, seed, resumed), True
         return self.history.progress[-1].legs
 
     def _history_by_now(self) -> History:
-        return (
-            self.history.after_draws(self.global_step * self.data.batch_size)
-            if self._has_leg
-            else self.history
-        )
+        steps = self.global_step - self.first_step
+        return self.history.after_draws(steps * self.data.batch_size) if self._has_leg else self.history
 
     def teardown(self, stage: str) -> None:
         self.history, self._has_leg = self._history_by_now(), False
@@ -393,6 +406,7 @@ class DecoderModule(DecoderSteps):
             "caveats": {kind: said for kind, said in self.caveats.items() if kind != WITHOUT_CLASS},
             "own_class": _own_class(type(self)),
             "teachers": self.teachers(),
+            "lineage": list(map(asdict, self.lineage)),
         }
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -402,7 +416,9 @@ class DecoderModule(DecoderSteps):
         remedy = "Build the model with `load_from_checkpoint`."
         theirs = Architecture.from_dict(stored["architecture"])
         self.architecture, self.hparams["init"] = replace(self.architecture, init=theirs.init), theirs.init
-        refuse_conflicts(_flat(self.architecture), _flat(theirs), "the checkpoint", remedy)
+        if not self._is_forking:  # `branch` has compared what may not change.
+            refuse_conflicts(_flat(self.architecture), _flat(theirs), "the checkpoint", remedy)
+            self.lineage = lineage_of(stored)
         if not self._mask_given:
             self.document_mask = self.hparams["document_mask"] = stored["document_mask"]
         require(

@@ -85,10 +85,10 @@ class WandbLog(WandbLogger):
         super().log_hyperparams({**params, **self.init.get("config", {})})
 
     @_guarded
-    def log_images(self, paths: Sequence[Path]) -> None:
+    def log_images(self, paths: Sequence[Path], prefix: str = "") -> None:
         import wandb
 
-        self.log_metrics({path.stem: wandb.Image(str(path)) for path in paths})
+        self.log_metrics({prefix + path.stem: wandb.Image(str(path)) for path in paths})
 
     log_table = _guarded(WandbLogger.log_table)
     after_save_checkpoint = _guarded(WandbLogger.after_save_checkpoint)

@@ -47,6 +47,21 @@ class Section:
     listings: Sequence[tuple[str, str]] = ()
 
 
+@dataclass(frozen=True)
+class Report:
+    """The part of a report that is printed in the terminal.
+
+    Attributes:
+        failed: Whether any job failed. A diverged run does not count.
+        note: On finished runs in the folder that the report leaves out.
+    """
+
+    finding: str
+    tables: Sequence[Table]
+    failed: bool
+    note: str
+
+
 def write_page(path: Path, title: str, finding: str, sections: Sequence[Section]) -> None:
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["embedded"] = lambda png: (

@@ -112,6 +112,13 @@ def trained(tiny, tmp_path_factory):
     return run
 
 
+@pytest.fixture(autouse=True)
+def _results_stay_local(request, monkeypatch):
+    """W&B's service takes a second to start, and only the tests of W&B read what it logs."""
+    if "test_wandb" not in request.node.nodeid and "lightning" in request.fixturenames:
+        monkeypatch.setattr("lightning_modules.reporting.results_run.log_results", lambda *given: None)
+
+
 @pytest.fixture
 def rendered_figures(monkeypatch):
     monkeypatch.setattr(figures, "UNRENDERED", "")

@@ -46,7 +46,7 @@ class EvictingStore(PolicyStore):
         of_keys = times[..., 0] if self.window is None or times.shape[2] == 1 else times.mT
         history = Tokens(ids[..., 0].long(), positions[..., 0].long(), tokens.rotary)
         holds = times.shape[1] > len(step.times)
-        return Keys(history, self.kind, (step.times[None], of_keys) if holds else None)
+        return Keys(history, self.kind, (step.times[None], of_keys) if holds else None, by_head=positions)
 
     def append(self, memory: Memory, keys: Keys) -> Memory:
         return {name: self._appended(name, new) for name, new in memory.items()}

@@ -21,12 +21,18 @@ class Keys:
     Attributes:
         kind: Is equal for exactly those layers.
         times: As in `Mask`.
+        by_head: Their positions, `[B, S, G]`, where each KV head may hold other tokens.
     """
 
     tokens: Tokens
     kind: Hashable = None
     times: tuple[Tensor, Tensor] | None = None
     places: Places | None = None
+    by_head: Tensor | None = None
+
+    @property
+    def positions_by_head(self) -> Tensor:
+        return self.tokens.positions[..., None] if self.by_head is None else self.by_head.long()
 
 
 @dataclass(frozen=True, eq=False)

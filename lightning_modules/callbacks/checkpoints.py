@@ -31,10 +31,11 @@ class Checkpoints(Callback):
     Args:
         folder: The run folder.
         every: Steps between checkpoints; 0 saves only at the end.
+        keep_every: Steps between those that are not overwritten; 0 keeps none.
     """
 
-    def __init__(self, folder: Path, every: int) -> None:
-        self.folder, self.every = folder, every
+    def __init__(self, folder: Path, every: int, keep_every: int = 0) -> None:
+        self.folder, self.every, self.keep_every = folder, every, keep_every
         self._seen = self._signal = 0
         self._handlers: dict[int, Any] = {}
 
@@ -62,6 +63,8 @@ class Checkpoints(Callback):
         self._seen, stop = step, self._all_reduce.max(self._signal)
         if schedule.name == "stable_decay" and step == schedule.decay_start(trainer.max_steps):
             _save(trainer, self.folder / BEFORE_DECAY)
+        if self.keep_every and step % self.keep_every == 0:
+            _save(trainer, self.folder / LAST.with_name(f"kept-{step}.ckpt"))
         if stop or (self.every and step % self.every == 0):
             _save(trainer, self.folder / LAST)
         if stop:

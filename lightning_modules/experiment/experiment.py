@@ -18,12 +18,14 @@ from lightning_modules.checkpoints.plugin_copy import allowing_changed_code
 from lightning_modules.checkpoints.settings import Conflict
 from lightning_modules.decoder_module import DecoderModule
 from lightning_modules.experiment.run_folder import RunFolder
+from lightning_modules.models import open_model
 from lightning_modules.optim.optimizer import apply_settings
 from lightning_modules.question_answering import QuestionAnswering
 from lightning_modules.records.record import INIT
 from lightning_modules.settings.assignments import Assignment, assignments_of, last_values, read_assignments
 from lightning_modules.settings.config import Config
 from lightning_modules.settings.config_files import dump_yaml
+from lightning_modules.settings.inheritance import branch_point
 from lightning_modules.settings.plain import nest
 from lightning_modules.settings.resolve import resolve_settings
 from lightning_modules.settings.values import typed
@@ -95,6 +97,9 @@ class Experiment:
         self.model = config.model_class(**built["model"] | groups)
         self.model.architecture = replace(self.model.architecture, init=init or self.model.architecture.init)
         self.model.config = config.nested()
+        if self.run.branch_from and self.command == "fit":
+            parent, point = self.run.branch_from, branch_point(self.run.branch_from, self.run.run_dir)
+            self.model.branch(open_model(point), parent, begun=point != parent)
         self.model.bind(cast(TokenData, self.datamodule))
         if self.model.distillation and self.command == "fit":
             self.model.caveats |= self.model.distillation.stored.caveats

@@ -17,6 +17,7 @@ from lightning_modules.records.record import (
     BASE_WEIGHTS,
     HELD_OUT,
     INIT,
+    PARENT,
     PLUGIN,
     PRECISION,
     TEACHER,
@@ -63,6 +64,7 @@ def record_of(experiment: Experiment) -> Record:
         TRAINING_TEXT: data.get("train_digest"),
         HELD_OUT: data.get("validation_digest") or model.data.fingerprint(),
         TOKENIZER: model.tokenizer.digest(),
+        PARENT: model.lineage[-1].identity if model.lineage else None,
         BASE_WEIGHTS: model.base_weights(),
         TEACHER: model.distillation.digest if model.distillation and experiment.command == "fit" else None,
     }

@@ -18,6 +18,7 @@ from lightning_modules.checkpoints.format import (
 from lightning_modules.checkpoints.plugin_copy import copy_hint, require_plugin
 from lightning_modules.checkpoints.settings import Conflict
 from lightning_modules.checkpoints.sharded import make_replaceable
+from lightning_modules.experiment.branching import parent_of
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import state_of
@@ -25,6 +26,7 @@ from lightning_modules.migrations.experiments import has_other_first_weights, re
 from lightning_modules.records.record import (
     BASE_WEIGHTS,
     HELD_OUT,
+    PARENT,
     PLUGIN,
     PRECISION,
     STEPS,
@@ -38,6 +40,7 @@ from lightning_modules.records.record import (
 REMEDY = "Restore that, or start a new run in another `run_dir`."
 INPUTS_IN_WORDS = {
     BASE_WEIGHTS: "The weights of the MODEL that it starts from are not those that {} started from.",
+    PARENT: "{} is of a branch, and continues with the `branch_from` that it began with.",
     TEACHER: "{} was trained with another teacher, or that one's weights have changed.",
 } | dict.fromkeys(
     (TOKENS, TRAINING_TEXT, HELD_OUT, TOKENIZER),
@@ -54,6 +57,7 @@ class Start:
         finished: The folder already holds this run's result.
         stopped_early: `EarlyStopping` ended the run at this checkpoint.
         extended: The checkpoint is of a run with fewer steps.
+        branching: It is of the parent of this run.
     """
 
     checkpoint: Path | None = None
@@ -61,6 +65,7 @@ class Start:
     finished: bool = False
     stopped_early: bool = False
     extended: bool = False
+    branching: bool = False
 
 
 def keep_precision(experiment: Experiment, folder: RunFolder) -> None:
@@ -77,7 +82,10 @@ def find_start(experiment: Experiment, folder: RunFolder, wanted: Record) -> Sta
     named, own = experiment.run.ckpt_path, _latest(folder)
     path = own or (named and find_checkpoint(named))
     if not path:
-        return _without_checkpoint(experiment, folder, wanted)
+        start = _without_checkpoint(experiment, folder, wanted)
+        if start.finished or not experiment.run.branch_from:
+            return start
+        return Start(parent_of(experiment, wanted), experiment.model.first_step, branching=True)
     checkpoint = read_checkpoint(path)
     stored = checkpoint[KEY]
     require(
@@ -167,7 +175,7 @@ def set_aside_shorter_run(folder: RunFolder, start: Start) -> None:
         _copy(folder.checkpoint, folder.path / BEFORE_DECAY)
 
 
-def branch_from(shorter: RunFolder, experiment: Experiment, folder: RunFolder) -> bool:
+def extend_from(shorter: RunFolder, experiment: Experiment, folder: RunFolder) -> bool:
     """Give a new folder the checkpoint from which `fit` would extend a shorter run, if that has one.
 
     The shorter run stays as it is.

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -23,6 +24,7 @@ from lightning_modules.checkpoints.plugin_copy import files_in_the_way, keep_cop
 from lightning_modules.conversion import Conversion
 from lightning_modules.conversion import figure as layer_errors
 from lightning_modules.errors import RunError
+from lightning_modules.experiment.branching import Branching
 from lightning_modules.experiment.experiment import Experiment
 from lightning_modules.experiment.gate import check_plugin
 from lightning_modules.experiment.recording import record_of, record_without_inputs
@@ -58,7 +60,7 @@ def fit(experiment: Experiment) -> Outcome:
         and not experiment.config["trainer.fast_dev_run"]
     ):
         # First, so that the log's clock starts after a checkpoint is written.
-        callbacks.insert(0, Checkpoints(folder.path, run.checkpoint_every))
+        callbacks.insert(0, Checkpoints(folder.path, run.checkpoint_every, run.keep_every))
     samples = Samples(run.sample_prompts, run.sample_tokens)
     if run.sample_tokens:
         callbacks.append(samples)
@@ -88,6 +90,10 @@ def fit(experiment: Experiment) -> Outcome:
         if trainer.is_global_zero:
             keep_copy(model.origin, folder.path)
             _keep_text(experiment, folder)
+        if start.branching and start.checkpoint:
+            trainer.callbacks.append(branching := Branching(start.checkpoint))  # type: ignore[attr-defined]
+            if trainer.is_global_zero:
+                branching.copy_log(folder)
         if isinstance(model, Conversion):
             _convert(model, folder, start, trainer)
         # Once the ranks have met, since each looks at the folder before that.
@@ -102,6 +108,7 @@ def fit(experiment: Experiment) -> Outcome:
         if not trainer.is_global_zero:
             return Outcome(folder, None)
         results = {"steps": trainer.global_step, "tokens": int(model.steps.tokens), **log.speed}
+        results |= {"lineage": list(map(asdict, model.lineage))} if model.lineage else {}
         if isinstance(model, Conversion):
             results |= model.facts
             shutil.rmtree(folder.path / STAGES, ignore_errors=True)
@@ -130,7 +137,7 @@ def _begin(trainer: Trainer, folder: RunFolder, start: Start) -> None:
     trainer.should_stop = start.stopped_early  # Only its summary is then left to write.
     for callback in trainer.early_stopping_callbacks if not start.stopped_early else ():
         callback.stopping_reason = EarlyStoppingReason.NOT_STOPPED
-    if trainer.is_global_zero:
+    if trainer.is_global_zero and not start.branching:
         set_aside_shorter_run(folder, start)
 
 
@@ -165,14 +172,14 @@ def _already_finished(experiment: Experiment, folder: RunFolder) -> Outcome:
         with skipping_figure("loss.png"):
             read_metrics(folder.metrics, summary["steps"])
             if not loss_is_drawn(folder.path, summary["steps"]):
-                draw_loss(folder.metrics, experiment.attention)
+                draw_loss(folder.metrics, experiment.attention, summary.get("lineage", ()))
     return Outcome(folder, summary, True)
 
 
 def _draw(experiment: Experiment, folder: RunFolder, summary: dict[str, Any]) -> None:
     if folder.metrics.exists() and summary["steps"]:
         with skipping_figure("loss.png"):
-            draw_loss(folder.metrics, experiment.attention)
+            draw_loss(folder.metrics, experiment.attention, summary.get("lineage", ()))
     _draw_layer_errors(experiment, folder, summary)
 
 

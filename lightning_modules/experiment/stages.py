@@ -114,6 +114,8 @@ def logging_to(
         if experiment.run.wandb:
             wandb = _wandb(experiment, folder, same_run=step > 0 or folder.read_config() == settings)
             loggers.append(wandb)
+            for row in metrics.rows if step and step == experiment.model.first_step else ():
+                wandb.log_metrics(row)  # So that a branch's curves begin with its parent's.
         files.write_config(settings)
     trainer.loggers = [*loggers, *trainer.loggers]
     succeeded, failure = False, None

@@ -9,7 +9,7 @@ from datamodules.cache import digest
 SEED, STEPS, PRECISION = "seed_everything", "trainer.max_steps", "trainer.precision"
 INIT = "model.init"
 TOKENS, TRAINING_TEXT, HELD_OUT, TOKENIZER = "tokens", "training text", "validation text", "tokenizer"
-BASE_WEIGHTS, TEACHER = "base weights", "teacher"
+BASE_WEIGHTS, TEACHER, PARENT = "base weights", "teacher", "parent run"
 PLUGIN, CALLBACKS = "plugin's code", "trainer.callbacks"
 # The settings that name classes, with their arguments.
 CLASS_SETTINGS = (CALLBACKS, "trainer.plugins", "optimizer", "lr_scheduler")

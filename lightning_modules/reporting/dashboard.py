@@ -19,7 +19,14 @@ def build_workspace(entity: str | None, project: str, layers: int) -> Any:
             title=title, x=panels.Config(size), y=panels.SummaryMetric("val_bpb"), log_x=True
         )
 
+    def tables(*names: str) -> list[Any]:
+        return [panels.WeavePanelSummaryTable(table_name=name) for name in names]
+
+    def images(*names: str) -> list[Any]:
+        return [panels.MediaBrowser(media_keys=[name]) for name in names]
+
     sections = {
+        "Answers of comparisons": [*tables("report/finding", "report/answer"), *images("report/differences")],
         "Loss by attention": [
             line("Validation loss", "val_loss"),
             line("Bits per byte", "val_bpb"),
@@ -36,7 +43,12 @@ def build_workspace(entity: str | None, project: str, layers: int) -> Any:
         ],
         "Attention entropy": [line(f"Layer {n}", f"{ENTROPY}/layer_{n}") for n in range(layers)],
         "Largest attention logit": [line(f"Layer {n}", f"{MAX_LOGIT}/layer_{n}") for n in range(layers)],
-        "Samples": [panels.WeavePanelSummaryTable(table_name=TABLE)],
+        "Samples": tables(TABLE),
+        "Evaluations": [
+            *tables("evaluate/scores"),
+            *images("evaluate/position", "evaluate/quality_against_bytes"),
+        ],
+        "Speed and memory": [*tables("bench/training", "bench/decoding"), *images("bench/bench")],
     }
     return workspaces.Workspace(
         entity=entity or "ENTITY",

@@ -93,7 +93,7 @@ def loss_is_drawn(folder: Path, steps: int) -> bool:
     return all(path.is_file() and re.search(end, path.read_bytes(), re.DOTALL) for path, end in files.items())
 
 
-def draw_loss(metrics: Path, title: str) -> None:
+def draw_loss(metrics: Path, title: str, lineage: Iterable[dict[str, Any]] = ()) -> None:
     """Draw `loss.png` beside a `metrics.csv`."""
     import pandas
     from matplotlib.ticker import EngFormatter
@@ -109,6 +109,8 @@ def draw_loss(metrics: Path, title: str) -> None:
         points = numbers.dropna(subset=column)
         if len(points):
             axes.plot(points["tokens"], points[column], style, color=colour, label=label, markersize=4)
+    for number, fork in enumerate(lineage):
+        axes.axvline(fork["tokens"], color="0.5", linestyle=":", label="" if number else "branched")
     axes.set(xlabel="training tokens", ylabel="loss (nats per token)")
     axes.set_title(title, parse_math=False)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -38,6 +38,10 @@ class MetricsFile(Logger):
         self._last_row_at: int | None = None
 
     @property
+    def rows(self) -> list[dict[str, Any]]:
+        return list(self._rows.values())
+
+    @property
     def newest_step(self) -> int:
         return next(reversed(self._rows), -1)
 

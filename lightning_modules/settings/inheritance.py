@@ -10,12 +10,17 @@ from lightning_modules.checkpoints.format import BEFORE_DECAY, KEY, LAST, find_c
 from lightning_modules.models import StoredModel, open_model
 from lightning_modules.settings.assignments import Assignment, last_values, stored_assignments
 from lightning_modules.settings.conversion import SOURCE, for_conversion
-from lightning_modules.settings.plain import as_list
+from lightning_modules.settings.plain import as_list, flatten
 from lightning_modules.settings.run_text import with_run_text
 
 PRETRAINED = "model.pretrained"
 DEFAULT_CLASSES = {"model": "LanguageModel", "data": "Corpus"}
 EVALUATIONS = ("validate", "test", "predict")
+# These define no experiment, and are not of one machine.
+KEPT_BY_A_BRANCH = (
+    *("trainer.log_every_n_steps", "trainer.val_check_interval", "trainer.accumulate_grad_batches"),
+    *("micro_batch_size", "checkpoint_every", "keep_every", "sample_prompts", "sample_tokens", "wandb"),
+)
 RULED = (
     "model.shape.head_dim",
     "model.shape.ffn_width",
@@ -40,7 +45,11 @@ class Inheritance:
 
 def inherit(given: list[Assignment], command: str) -> Inheritance:
     last, scoring = last_values(given), command in EVALUATIONS
-    checkpoint = _checkpoint(last, command)
+    if branch := command == "fit" and last.get("branch_from"):
+        require(not last.get("ckpt_path"), "Give either `branch_from` or `ckpt_path`, not both.")
+        # The weights of a mixture belong to its sources.
+        given = [Assignment("data.weights", None, "a branch on other text")] * ("data.source" in last) + given
+    checkpoint = branch_point(branch, last.get("run_dir")) if branch else _checkpoint(last, command)
     reference = checkpoint or last.get(PRETRAINED)
     require(
         command != "fit" or not (last.get(SOURCE) and last.get(PRETRAINED)),
@@ -58,6 +67,9 @@ def inherit(given: list[Assignment], command: str) -> Inheritance:
     # A run on questions or on recall has no text to fall back on.
     on_its_own = scoring and "class_path" in model.config.get("data", {}) and not _names_data(last)
     before = _run_settings(model, reference, last, command) if checkpoint or on_its_own else []
+    if branch:
+        own = {key: value for key, value in flatten(model.config).items() if key in KEPT_BY_A_BRANCH}
+        before += stored_assignments(own, reference)
     network = model.architecture.resolved().to_dict() | {"document_mask": model.document_mask}
     del network["vocab_size"]
     before += stored_assignments({"model": network}, reference)
@@ -68,6 +80,17 @@ def inherit(given: list[Assignment], command: str) -> Inheritance:
         return Inheritance(before + given, model)
     given, own_text = with_run_text(given, model, reference, scoring)
     return Inheritance([*before, *given, Assignment(PRETRAINED, reference, reference)], model, own_text)
+
+
+def branch_point(parent: object, folder: object) -> str:
+    """A branch that has a checkpoint of its own no longer needs its parent."""
+    begun = folder and any(Path(str(folder), name).expanduser().exists() for name in (LAST, BEFORE_DECAY))
+    find_checkpoint(str(folder if begun else parent))
+    require(
+        not begun or _config(folder).get("branch_from") == str(parent),
+        f"{folder} holds a run of its own, which `branch_from` would overwrite. Choose another `run_dir`.",
+    )
+    return str(folder if begun else parent)
 
 
 def _names_data(last: dict[str, Any]) -> bool:

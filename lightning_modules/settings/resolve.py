@@ -46,7 +46,7 @@ def resolve_settings(given: Sequence[Assignment], command: str) -> Config:
     if values["seed_everything"] is True:  # As LightningCLI reads it.
         values["seed_everything"] = global_seed()
     # As from an unset variable in a shell script.
-    for key in ("run_dir", "ckpt_path", "model.pretrained", "model.teacher"):
+    for key in ("run_dir", "ckpt_path", "branch_from", "model.pretrained", "model.teacher"):
         require(values.get(key) != "", f"`{key}` is empty. Name a path, or leave it out.")
     stored = inherited.model
     if stored and stored.architecture.window is not None and values.get("model.window", "absent") is None:

@@ -35,6 +35,8 @@ class RunSettings:
         plugin: A file or module that registers attentions or kernels. May repeat.
         run_dir: Folder of the results. The same command there resumes.
         ckpt_path: A checkpoint or run folder to continue or evaluate.
+        branch_from: A checkpoint or run folder to go on from as a new run. Its settings stay, unless given.
+        keep_every: Steps between checkpoints that are kept to branch from; 0 for none.
         checkpoint_every: Steps between checkpoints; 0 for only the last.
         sharded_checkpoints: Under FSDP, each rank saves its own part.
         fsdp_reduce_once: Under FSDP, reduce gradients once a step.
@@ -54,6 +56,8 @@ class RunSettings:
     plugin: Input[list[str]] = field(default_factory=list)
     run_dir: Shown[str | None] = None
     ckpt_path: Input[str | None] = None
+    branch_from: Input[str | None] = None
+    keep_every: Shown[int] = 0
     checkpoint_every: Shown[int] = 500
     sharded_checkpoints: Shown[bool] = False
     fsdp_reduce_once: Rounding[bool] = False
@@ -72,6 +76,7 @@ class RunSettings:
         least = {
             "seed_everything": 0,
             "checkpoint_every": 0,
+            "keep_every": 0,
             "sample_tokens": 0,
             "micro_batch_size": 1,
             "qa_limit": 1,

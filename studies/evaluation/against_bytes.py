@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from lightning_modules.records.caveats import footnote, other_tokens
 from lightning_modules.reporting.figures import literal, new_figure, save_figure
 from studies.evaluation.settings import NEEDLES, POSITION
 from studies.evaluation.task import Row
-from studies.page import Section, Table, write_page
+from studies.page import Report, Section, Table, write_page
 from studies.style import DASHES, MARKERS, side_legend, with_bars
 
 FIGURE = "quality_against_bytes"
@@ -84,8 +85,8 @@ def is_evaluation(folder: Path) -> bool:
     return {"scores", "results", "trained_context"} <= RunFolder(folder).summary_if_whole().keys()
 
 
-def report_evaluations(folders: Sequence[Path], folder: Path) -> str:
-    """One figure and table from several folders of `evaluate`. Returns the report's first sentence."""
+def report_evaluations(folders: Sequence[Path], folder: Path) -> Report:
+    """One figure and table from several folders of `evaluate`."""
     scores = [row for one in folders for row in RunFolder(one).read_summary()["scores"]]
     require(
         all("cache_bytes" in row for row in scores), "An evaluation has no cache_bytes. Repeat its command."
@@ -115,4 +116,4 @@ def report_evaluations(folders: Sequence[Path], folder: Path) -> str:
         sections = [Section("Quality against bytes", figures=[figure], tables=[table])]
         write_page(draft.path / "report.html", f"attnlab report: {folder.resolve().name}", finding, sections)
         draft.run.write_summary({"finding": finding, "caches": caches, "scores": scores}, torch.device("cpu"))
-    return finding
+    return Report(finding, [replace(table, name="caches")], False, "")

@@ -194,15 +194,20 @@ def _write(results: Results, scores: list[Row], folder: Path) -> dict[str, Any]:
         about = line.about | {"task": result.task}
         lines += [json.dumps(about | sample, default=_plain) + "\n" for sample in result.samples]
     write_text(folder / SAMPLES, "".join(lines))
-    table = pandas.DataFrame(
+    write_csv(pandas.DataFrame(score_rows(scores), columns=list(COLUMNS)), folder / SCORES)
+    return {"results": nested, "scores": scores}
+
+
+def score_rows(scores: Sequence[Row]) -> list[Row]:
+    """Those of `scores.csv`."""
+    flat = (
         row
         | _bounds(row["ci95"])
         | _bounds(row["delta_ci95"], "delta_")
         | {"caveats": " ".join(row["caveats"].values())}
         for row in scores
     )
-    write_csv(table.reindex(columns=list(COLUMNS)), folder / SCORES)
-    return {"results": nested, "scores": scores}
+    return [{column: row[column] for column in COLUMNS} for row in flat]
 
 
 def _plain(value: Any) -> Any:

@@ -82,7 +82,9 @@ def _point(settings: dict[str, Any], summary: dict[str, Any]) -> Point:
     }
     sizes["vocab_size"] = summary.get("vocab_size") or data.get("vocab_size")
     context = data.get("context") or summary["data"].get("context")
-    tokens = summary["steps"] * data["batch_size"] * context if context else summary["tokens"]
+    fork = summary.get("lineage", [{"step": 0, "tokens": 0}])[-1]
+    steps = summary["steps"] - fork["step"]
+    tokens = fork["tokens"] + steps * data["batch_size"] * context if context else summary["tokens"]
     own = {key: value for key, value in settings.items() if key != DERIVED}
     return Point("", {}, own, with_later_sizes(sizes, own, context or 1), tokens)
 

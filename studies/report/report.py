@@ -1,7 +1,6 @@
 """Writes a report's `results.csv`, `summary.json`, figures, tables and `report.html`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,28 +10,13 @@ from lightning_modules.experiment.publishing import publishing
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.reporting.figures import write_csv
 from studies.measurements.base import measurements_of
-from studies.page import Table, write_page
+from studies.page import Report, Table, write_page
 from studies.report.evidence import Evidence
 from studies.report.gathering import gather
 from studies.report.results import SweepResults
 from studies.report.sections import sections
 from studies.sweep.plan import PLAN_FILE, Plan
 from studies.tables import write_table
-
-
-@dataclass(frozen=True)
-class Report:
-    """The part of a report that is printed in the terminal.
-
-    Attributes:
-        failed: Whether any job failed. A diverged run does not count.
-        note: On finished runs in the folder that the report leaves out.
-    """
-
-    finding: str
-    tables: Sequence[Table]
-    failed: bool
-    note: str
 
 
 def write_report(folder: Path) -> Report:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_modules.experiment import Experiment
-from lightning_modules.experiment.resume import branch_from
+from lightning_modules.experiment.resume import extend_from
 from lightning_modules.experiment.run_folder import RunFolder
 from studies.sweep.plan import Plan
 from studies.sweep.tuning import scaled, trial_settings
@@ -30,4 +30,4 @@ def training_jobs(plan: Plan, folder: Path, group: str) -> Iterator[Job]:
 def _continue_shorter(run: Run, shorter: list[Path]) -> None:
     if shorter and not RunFolder(run.folder).holds_training():
         experiment = Experiment(overrides=run.settings)
-        any(branch_from(RunFolder(one), experiment, RunFolder(run.folder)) for one in shorter)
+        any(extend_from(RunFolder(one), experiment, RunFolder(run.folder)) for one in shorter)

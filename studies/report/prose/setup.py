@@ -60,7 +60,24 @@ def setup(results: SweepResults) -> list[str]:
     fact = _Facts(results)
     if not fact("data.batch_size"):
         return []
-    return [_data(fact), _models(results, fact), _training(results, fact), _machines(results, fact)]
+    paragraphs = _data(fact), _models(results, fact), _training(results, fact), _machines(results, fact)
+    return [*paragraphs, *_lineages(results)]
+
+
+def _lineages(results: SweepResults) -> Iterable[str]:
+    def spelled_out(fork: dict[str, Any]) -> str:
+        path = Path(fork["parent"])
+        name = path.parents[1].name if path.parent.name == "checkpoints" else path.name
+        return f"{name} at step {fork['step']:,} ({fork['tokens']:,} tokens)"
+
+    for one in results.points:
+        lines = (
+            ", which branched from ".join(map(spelled_out, run["lineage"][::-1]))
+            for run in one.summaries.values()
+            if "lineage" in run
+        )
+        if found := listed(list(dict.fromkeys(lines))):
+            yield f"{one.point.label} branched from {found}. Its curves and its tokens include those before."
 
 
 def _data(fact: _Facts) -> str:
@@ -74,6 +91,8 @@ def _data(fact: _Facts) -> str:
             f"key-value pairs from a vocabulary of {fact('data.vocab_size')}. Every training sequence is "
             f"new, and accuracy is measured on {fact('data.validation_size')} others.{mixed}"
         )
+    if task := fact("run.data.task"):
+        return f"The task is {task}, in new sequences of {fact('run.data.context')} tokens at each step."
     if not fact("run.data.train_tokens"):
         source = fact("run.data.source") or fact("data.source")
         return f"The data is {fact('data.class_path')}{source and f', from {source}'}."

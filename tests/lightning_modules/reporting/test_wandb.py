@@ -13,9 +13,11 @@ from lightning_modules.loggers import WandbLog, has_wandb_key, wandb_mode
 from lightning_modules.reporting.dashboard import build_workspace
 from tests.lightning_modules.probes import probe
 from tests.processes import Job
-from tests.runs import metrics, summary
+from tests.runs import metrics, stories, summary
 from tests.wandb_files import offline_runs
 from tests.wandb_server import Server
+
+OF_RESULTS = ("report/", "evaluate/", "bench/")
 
 
 def named_by_the_dashboard(layers):
@@ -25,7 +27,7 @@ def named_by_the_dashboard(layers):
     workspace = build_workspace("entity", "project", layers)
     named = [Config(group.name) for group in workspace.runset_settings.groupby]
     for panel in (panel for section in workspace.sections for panel in section.panels):
-        for axis in ("x", "y", "table_name"):
+        for axis in ("x", "y", "table_name", "media_keys"):
             value = getattr(panel, axis, [])
             named += value if isinstance(value, list) else [value]
     logged = {getattr(one, "name", one) for one in named if not isinstance(one, Config)}
@@ -44,12 +46,58 @@ def test_every_metric_that_the_dashboard_names_is_in_the_offline_file(lightning,
         "attention_entropy/layer_1",
         "attention_max_logit/layer_0",
     } < logged
-    assert logged <= run.keys
+    assert {key for key in logged if not key.startswith(OF_RESULTS)} <= run.keys
     assert "cache_bytes" in configured
     assert {key: run.config[key] for key in configured} == {key: summary("first")[key] for key in configured}
     assert (run.name, run.group, run.x_axes["*"]) == ("mla-first", "mla", "tokens")
     losses = [(row["tokens"], row["train_loss"]) for row in run.history if "train_loss" in row]
     assert losses == [(row["tokens"], row["train_loss"]) for row in metrics("first")]
+
+
+def logged_table(folder, key):
+    (path,) = Path(folder, "wandb").rglob(f"media/table/{key}_*.table.json")
+    table = json.loads(path.read_text())
+    return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+
+@pytest.mark.slow
+def test_evaluate_bench_and_a_comparison_log_what_the_dashboard_shows(lightning, tiny, trained):
+    Path("long.txt").write_text(stories(40, 11).replace("<|endoftext|>", ""))
+    policy = ["--kv_cache=h2o", "--kv_cache.budget=4", "--kv_cache.chunk=4"]
+    lightning(
+        "evaluate", trained(), "--tasks=position", "--text=long.txt", "--limit=2", *policy, "--run_dir=a"
+    )
+    sizes = ["--attentions=mha", "--contexts=8", "--repeats=1"]
+    lightning("bench", *tiny, *sizes, "--wandb=true", "--run_dir=b")
+    parts = dict.fromkeys(("tune", "recall", "synthetic", "evaluate", "bench", "match"), False)
+    Path("quick.yaml").write_text(json.dumps(parts | {"seeds": [0, 1]}))
+    lightning("compare", "mqa", "--against=mha", "--config=quick.yaml", *tiny, "--run_dir=c")
+    assert not offline_runs("c")
+    lightning("report", "c", "--wandb=true")
+    runs = [run for name in "abc" for run in offline_runs(name)]
+    assert [(run.name, run.group) for run in runs] == [
+        ("a-evaluate", "a"),
+        ("b-bench", "b"),
+        ("c-report", "c"),
+    ]
+    shown = {key for key in named_by_the_dashboard(0)[0] if key.startswith(OF_RESULTS)}
+    assert len(shown) == 9
+    assert shown <= set().union(*(run.keys for run in runs))
+    assert [row["value"] for row in logged_table("a", "evaluate/scores")] == [
+        row["value"] for row in summary("a")["scores"]
+    ]
+    assert logged_table("c", "report/finding") == [{"finding": summary("c")["finding"]}]
+
+    lightning("report", "c", "--wandb=true")
+    assert len({run.id for run in offline_runs("c")}) == 1
+    with Server() as server:
+        (folder,) = Path("a/wandb").glob("offline-run-*")
+        environment = os.environ | {"WANDB_BASE_URL": server.address, "WANDB_API_KEY": "x" * 40}
+        environment.pop("WANDB_MODE")
+        subprocess.run(
+            [sys.executable, "-m", "wandb", "sync", folder], env=environment, check=True, timeout=120
+        )
+    assert "evaluate/scores" in "".join(server.lines)
 
 
 @pytest.mark.slow
