@@ -36,6 +36,9 @@ class Server(ThreadingHTTPServer):
         if "createRunFiles" in query:
             files = [{"name": name, "uploadUrl": f"{self.address}/file"} for name in variables["files"]]
             return {"data": {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}}
+        if "createArtifact(" in query:  # A table is one. The server says that it has it already.
+            artifact = {"id": "1", "state": "COMMITTED", "artifactSequence": {"latestArtifact": None}}
+            return {"data": {"createArtifact": {"artifact": artifact}}}
         if "RunResumeStatus" in query:
             stored = {"historyLineCount": len(self.lines), "historyTail": json.dumps(self.lines[-1:])}
             stored |= {"eventsLineCount": 0, "eventsTail": "[]", "logLineCount": 0, "config": "{}"}

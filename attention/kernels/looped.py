@@ -24,9 +24,8 @@ class Looped(Backend):
         compiling = torch.compiler.is_compiling()
         if query.shape[1] == 1 or (compiling and query.shape[1] <= CHUNK):
             return reference(rule, query, memory, mask.positions, state)
-        found: tuple[Tensor, State] = (torch.compiler.disable(_in_chunks) if compiling else _in_chunks)(  # type: ignore[no-untyped-call]
-            rule, query, memory, mask, state
-        )
+        in_chunks = torch.compiler.disable(_in_chunks) if compiling else _in_chunks
+        found: tuple[Tensor, State] = in_chunks(rule, query, memory, mask, state)
         return found
 
 

@@ -67,4 +67,4 @@ def custom_form(decoder: Decoder) -> ExportFiles:
             "plugin": origin and asdict(origin),
         },
     }
-    return ExportFiles(config, Naming(None, architecture.shape.heads).stored(decoder.state_dict()), code)
+    return ExportFiles(config, Naming(None, architecture).stored(decoder.state_dict()), code)

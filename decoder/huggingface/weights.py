@@ -70,7 +70,7 @@ class Naming:
         t, blocks = self._adjusted(name, stored, 1), self._blocks(name)
         if len(among) == 1:
             return t
-        parts = torch.unflatten(t, 0, (blocks, -1)).split(
+        parts: Sequence[Tensor] = torch.unflatten(t, 0, (blocks, -1)).split(
             [len(one) // blocks for one in among.values()], dim=1
         )
         return parts[list(among).index(name)].flatten(0, 1)

@@ -107,7 +107,11 @@ def fit(experiment: Experiment) -> Outcome:
             trainer.fit(model, datamodule=experiment.datamodule, ckpt_path=start.checkpoint)
         if not trainer.is_global_zero:
             return Outcome(folder, None)
-        results = {"steps": trainer.global_step, "tokens": int(model.steps.tokens), **log.speed}
+        results: dict[str, Any] = {
+            "steps": trainer.global_step,
+            "tokens": int(model.steps.tokens),
+            **log.speed,
+        }
         results |= {"lineage": list(map(asdict, model.lineage))} if model.lineage else {}
         if isinstance(model, Conversion):
             results |= model.facts

@@ -42,14 +42,15 @@ def inspect_models(
     require(0 < len(prompt) <= MOST_CHARACTERS, f"`prompt` takes 1 to {MOST_CHARACTERS:,} characters.")
     (run := RunFolder(folder)).require_unused_or("panels")
     prompts = [_encoded(name, model, prompt) for name, model, _ in panels]
-    shown, facts, arrays = [], [], {}
+    shown, facts = [], []
+    arrays: dict[str, Any] = {}
     for number, ((name, model, policy), ids) in enumerate(zip(panels, prompts, strict=True)):
         caveats = model.check(ONE_PASS + DECODING * bool(policy), skip_check)
         require_policies(model.architecture, [policy] if policy else [], skip_check)
         decoder = model.load(device, dtype="float32")
         decoder.cache_policy = policy
         weights, recipe = attention_over(decoder, ids), model.architecture.attention
-        about = {"model": name, "kv_cache": policy and policy.label, "caveats": caveats}
+        about: dict[str, Any] = {"model": name, "kv_cache": policy and policy.label, "caveats": caveats}
         about |= {"tokens": [model.tokenizer.backend.decode([one], skip_special_tokens=False) for one in ids]}
         facts.append(about | {"ids": ids})
         layers = [_layer(recipe.at(n).name, weights.get(n)) for n in range(len(decoder.blocks))]
@@ -58,7 +59,7 @@ def inspect_models(
     template = Environment(autoescape=True).from_string(TEMPLATE.read_text(encoding="utf-8"))
     with run.lock(), publishing(folder) as draft:
         write_text(draft.path / PAGE, template.render(panels=shown))
-        np.savez_compressed(draft.path / WEIGHTS, **arrays)  # type: ignore[arg-type]
+        np.savez_compressed(draft.path / WEIGHTS, **arrays)
         return draft.run.write_summary({"panels": facts}, torch.device(device))
 
 

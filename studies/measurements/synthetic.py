@@ -70,7 +70,8 @@ class SyntheticTasks(Measurement):
             yield from training_jobs(plan.parts[part], folder / part, f"{folder.resolve().name}-{part}")
 
     def findings(self, results: SweepResults) -> Findings:
-        plan, rows, problems, failed = results.plan, [], [], False
+        plan, rows, failed = results.plan, [], False
+        problems: list[str] = []
         tasks = {name: (_part(name), arms) for name, arms in self.settings["arms_of"].items()}
         recall = (
             {"recall": ("recall", plan.measurements["recall"].get("arms_of", {}))}
