@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart lint test test-all test-fast bench gpu-check gpu-dry-run gpu-kit
+.PHONY: install quickstart lint test test-all test-fast docs bench gpu-check gpu-dry-run gpu-kit
 
 install: .venv/installed
 
@@ -28,6 +28,15 @@ test: install
 
 test-all: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+docs: .venv/docs-installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+# The site is built from the source's text, so it needs no torch.
+.venv/docs-installed: docs/requirements.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@
 
 bench: install .peers/installed
 	$(BIN)/python -m benchmarks.peers $(BENCH)

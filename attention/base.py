@@ -1,7 +1,7 @@
 """The base class of every attention."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast
@@ -58,6 +58,10 @@ class Attention(nn.Module):
         summed_memory: Entries of the memory that are read as running sums. An evicted token leaves its term
             to the next one, and none is quantized.
         selection: Makes each query attend only to the keys that `select` scores highest.
+        select: `select(x, query, pooled, tokens)` scores each block for some of the queries, as
+            `[B, 1 or G or H, T, N]`. Its inputs are detached.
+        pool: `pool(blocks)` sums up the memory of finished blocks, `[B, N, block_size, ...]`, as
+            `[B, N, ...]`. The result is cached. Without this method it is the mean.
         matrix_stacks: Names of `[..., out, in]` parameters that Muon should treat as matrices.
         conversion_defaults: Arguments whose defaults differ when a pretrained layer is converted to this one.
         set_by_constructor: Names of the parameters to which a plugin's constructor gave values of its own.
@@ -70,7 +74,10 @@ class Attention(nn.Module):
     keys_in_any_order: bool = True
     takes_gaps: bool = True
     summed_memory: tuple[str, ...] = ()
-    selection: Selection | None = None
+    # These three have no default, which would hide a dense plugin's submodule of such an everyday name.
+    selection: Selection
+    select: Callable[..., Tensor]
+    pool: Callable[..., Memory]
     matrix_stacks: ClassVar[tuple[str, ...]] = ()
     conversion_defaults: ClassVar[Mapping[str, Any]] = {}
     set_by_constructor: frozenset[str] = frozenset()
@@ -130,14 +137,6 @@ class Attention(nn.Module):
         becomes zero whatever this returns.
         """
         return logits.softmax(dim=-1)
-
-    def pool(self, blocks: Memory) -> Memory:
-        """Sum up the memory of finished blocks, `[B, N, block_size, ...]`, as `[B, N, ...]`. It is cached."""
-        return {name: t.mean(dim=2) for name, t in blocks.items() if t.is_floating_point()}
-
-    def select(self, x: Tensor, query: Tensor, pooled: Memory, tokens: Tokens) -> Tensor:
-        """Score each block for some of the queries, `[B, 1 or G or H, T, N]`. Its inputs are detached."""
-        raise NotImplementedError(f"{type(self).__name__} must define select(x, query, pooled, tokens).")
 
     def attend(self, query: Tensor, memory: Memory, tokens: Tokens, kernel: Kernel) -> Tensor:
         """The heads' outputs, `[B, T, H, Dv]`, in training and in decoding. It may call the kernel often."""
@@ -260,13 +259,14 @@ class Attention(nn.Module):
 
 
 def selection_of(attention: Attention) -> Selection | None:
-    return attention.selection if isinstance(attention.selection, Selection) else None
+    selection = getattr(attention, "selection", None)
+    return selection if isinstance(selection, Selection) else None
 
 
 def pools(attention: Attention) -> bool:
     """Whether it selects among summaries, and not among the tokens' own memory."""
     selection = selection_of(attention)
-    return selection is not None and (selection.block_size > 1 or type(attention).pool is not Attention.pool)
+    return selection is not None and (selection.block_size > 1 or hasattr(attention, "pool"))
 
 
 def project(
@@ -290,7 +290,7 @@ def kernel_of(attention: Attention, x: Tensor, query: Tensor, memory: Memory, co
     scale = query.shape[-1] ** -0.5 if attention.scale is None else attention.scale
     change = None if plain else LogitChange(score_mod, sinks, weigh)
     kernel = Kernel(context.kernel.backend, context.kernel.mask, scale, change, context.kernel.edits)
-    if isinstance(attention.selection, Selection):
+    if selection_of(attention):
         return with_selection(attention, x, query, memory, kernel, context, pools(attention))
     return kernel
 

@@ -41,7 +41,7 @@ class Counting(Backend):
             elif isinstance(module, Attention) and not isinstance(module, Stateful | Parallel):
                 module.register_forward_hook(self._count_reads)
                 if selection_of(module):
-                    module.select = partial(self._count_scores, module.select)  # type: ignore[method-assign]
+                    module.select = partial(self._count_scores, module.select)
 
     def __call__(self, query: Tensor, keys: Parts, values: Parts, mask: Mask, scale: float) -> Tensor:
         key_length, value_size = keys[0].shape[1], sum(part.shape[-1] for part in values)

@@ -13,7 +13,6 @@ from attention.tokens import Tokens
 @torch.enable_grad()
 def index_of(attention: Attention) -> Index:
     """By the gradients of one dense pass. The layer must own its memory."""
-    assert attention.selection is not None
     length, mode = 2 * attention.selection.block_size, attention.training
     x = torch.ones(1, length, attention.spec.width, requires_grad=True)
     ids = torch.zeros(1, length, dtype=torch.long)

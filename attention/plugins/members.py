@@ -5,7 +5,7 @@ from collections import defaultdict
 from types import CodeType
 
 from attention.base import Attention, selection_of
-from attention.errors import ConfigError, require
+from attention.errors import require
 from attention.stateful import Stateful
 
 # Everyday words, which a plugin may well have given to a helper or a submodule.
@@ -18,7 +18,7 @@ def require_interface(attention: Attention) -> None:
     own = {*vars(attention), *dict(attention.named_children())}
     _require_selection(attention)
     for name, arguments in (_ARGUMENTS | (_SELECTING if selection_of(attention) else {})).items():
-        fits = getattr(kind, name) is getattr(Attention, name) or _overrides(attention, name)
+        fits = getattr(kind, name, None) is getattr(Attention, name, None) or _overrides(attention, name)
         require(
             fits and name not in own,
             f"{kind.__name__}.{name} is not the interface's {name}({', '.join(arguments)}), which attnlab "
@@ -38,9 +38,7 @@ def require_interface(attention: Attention) -> None:
 
 def _require_selection(attention: Attention) -> None:
     kind, selection = type(attention), selection_of(attention)
-    for name in {"selection", *_SELECTING} & dict(attention.named_children()).keys():
-        raise ConfigError(f"{kind.__name__}.{name} is a member of the interface. Give yours another name.")
-    scores = kind.select is not Attention.select and _overrides(attention, "select")
+    scores = hasattr(kind, "select") and _overrides(attention, "select")
     if selection is None:
         require(
             not scores or any("selection" in names for names in _names_used(kind).values()),
@@ -51,7 +49,7 @@ def _require_selection(attention: Attention) -> None:
             not isinstance(attention, Stateful), f"{kind.__name__} is recurrent, so it has no keys to select."
         )
         require(
-            selection.reuse or kind.select is not Attention.select,
+            selection.reuse or hasattr(kind, "select"),
             f"{kind.__name__} has a selection, so it must define select(x, query, pooled, tokens).",
         )
 

@@ -11,7 +11,7 @@ from attention.context import Context
 from attention.kernels import Kernel
 from attention.operations.selection import Chosen
 from attention.sparse.choosing import Choosing
-from attention.sparse.pooling import blocks_of, own_keys
+from attention.sparse.pooling import blocks_of, means, own_keys
 from attention.sparse.selection import Index, Selection
 
 # Under this name a layer returns its selection beside its memory.
@@ -26,7 +26,7 @@ def with_selection(
     selection: Selection = layer.selection
     index: Index = layer._index
     size, length = selection.block_size, length_of(memory)
-    own, pool = own_keys(context, length), layer.pool if pools else None
+    own, pool = own_keys(context, length), getattr(layer, "pool", means) if pools else None
     if selection.reuse:
         handed = context.selected
         return kernel if handed is None else replace(kernel, chosen=Chosen(handed, size, own, length))

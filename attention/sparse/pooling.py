@@ -19,6 +19,10 @@ from attention.operations.selection import NEVER, Blocks
 Pool = Callable[[Memory], Memory]
 
 
+def means(blocks: Memory) -> Memory:
+    return {name: t.mean(dim=2) for name, t in blocks.items() if t.is_floating_point()}
+
+
 def own_keys(context: Context, keys: int) -> Tensor:
     """The index of each query's own key, `[B or 1, T]`. Only a lone query's need not be among the last."""
     times, ids = context.kernel.mask.times, context.tokens.ids

@@ -9,5 +9,5 @@ data:
   context: 48
   batch_size: 16
 trainer:
-  max_steps: 1000
+  max_steps: 1600
 sample_tokens: 0

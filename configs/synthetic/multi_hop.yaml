@@ -1,12 +1,13 @@
-# One or two links of a cycle of six nodes.
+# One or two links of a cycle of ten nodes.
 model:
   class_path: Recall
-  shape: {layers: 3, width: 64, heads: 4, ffn_width: 64, tie_embeddings: false}
+  shape: {layers: 2, width: 64, heads: 4, ffn_width: 64, tie_embeddings: false}
   optimizer: {muon_lr: 0.005, lr: 0.00375}
   document_mask: false
 data:
   class_path: MultiHop
-  context: 24
+  context: 36
+  batch_size: 16
 trainer:
-  max_steps: 800
+  max_steps: 1200
 sample_tokens: 0

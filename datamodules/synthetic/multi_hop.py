@@ -23,7 +23,7 @@ class MultiHop(Synthetic):
         hops: A query follows from 1 to so many links.
     """
 
-    def __init__(self, nodes: int = 6, hops: int = 2, context: int = 24, **task: Any) -> None:
+    def __init__(self, nodes: int = 10, hops: int = 2, context: int = 36, **task: Any) -> None:
         super().__init__(context, **task)
         require_between("nodes", nodes, 3, max(context // 2 - 1, 3))
         require_between("hops", hops, 1, nodes - 1)

@@ -35,7 +35,7 @@ def selection(harness: Harness) -> float:
     if finding := next((said for said, error in errors.items() if error > harness.tolerance), None):
         raise Violation(finding)
     for layer in _selecting(decoder):
-        layer.selection = layer.selection and replace(layer.selection, top_k=length + layer.selection.top_k)
+        layer.selection = replace(layer.selection, top_k=length + layer.selection.top_k)
     if torch.equal(decoder.hidden(ids), whole):
         raise Violation("The selection changes nothing, since no attention goes through the kernel.")
     return max(errors.values())
@@ -57,7 +57,7 @@ def indexer(harness: Harness) -> None:
 
 
 def longest_block(decoder: Decoder) -> int:
-    return max((layer.selection.block_size for layer in _selecting(decoder) if layer.selection), default=0)
+    return max((layer.selection.block_size for layer in _selecting(decoder)), default=0)
 
 
 def _selecting(decoder: Decoder) -> list[Attention]:
@@ -70,7 +70,6 @@ def _narrowed(harness: Harness) -> tuple[Decoder, int]:
     if not _selecting(decoder):
         raise NotApplicable("it has no selection")
     for layer in _selecting(decoder):
-        assert layer.selection is not None
         size, kept = layer.selection.block_size, (layer.selection.keep_first, layer.selection.keep_recent)
         first, recent = (min(count, size + 1) for count in kept)
         top_k = size * (ceil(first / size) + ceil(recent / size) + (size > 1) + FREE_BLOCKS)

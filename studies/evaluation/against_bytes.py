@@ -53,8 +53,10 @@ def draw_against_bytes(numbers: pandas.DataFrame, folder: Path, caveats: str = "
     """A colour for each policy, and a marker for each model. A line joins the sizes of one policy."""
     panels = list(numbers.groupby(["task", "quantity", "digest"], sort=False))[:MOST_PANELS]
     figure, row = new_figure(min(len(panels), 3), (4.2, 3.6), rows=math.ceil(len(panels) / 3))
-    # The argument that sets a policy's size does not make another line.
-    names = numbers["kv_cache"].str.replace(r" (budget|bits)=\S+", "", regex=True)
+    # The argument that sets a policy's size makes no other line. Nor does a chunk that just goes with it.
+    labels = numbers["kv_cache"].str.replace(r" chunk=\S+", "", regex=True)
+    labels = labels if labels.nunique() == numbers["kv_cache"].nunique() else numbers["kv_cache"]
+    names = labels.str.replace(r" (budget|bits)=\S+", "", regex=True)
     others = [name for name in dict.fromkeys(names) if name != "full"]
     colours = {"full": "black"} | {name: f"C{number}" for number, name in enumerate(others)}
     looks = dict(zip(dict.fromkeys(numbers["model"]), cycle(zip(MARKERS, cycle(DASHES)))))
@@ -69,6 +71,8 @@ def draw_against_bytes(numbers: pandas.DataFrame, folder: Path, caveats: str = "
                 "linestyle": dashes,
                 "label": label,
             }
+            if task == POSITION:  # Passages differ far more than caches, and all points share them.
+                points = points.assign(low=math.nan, high=math.nan)
             with_bars(axes, points["cache_bytes"] / 1e6, points, **style)
             handles[label] = axes.lines[-1]
         floor = task in NEEDLES and quantity == LABELS["accuracy"] and not panel["mean"].any()

@@ -48,7 +48,7 @@ class Indexed(Attention):
         **base: Any,
     ) -> None:
         super().__init__(spec, **base)
-        self.selection: Selection = Selection(top_k, 1, keep_first, keep_recent, None, warmup_steps, reuse)
+        self.selection = Selection(top_k, 1, keep_first, keep_recent, None, warmup_steps, reuse)
         self.index_dim = size = max(spec.head_dim // 8 * 4, 8) if index_dim is None else index_dim
         require(index_heads > 0, f"`model.attention.index_heads` must be positive, not {index_heads}.")
         require(

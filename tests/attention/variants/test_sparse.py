@@ -289,26 +289,26 @@ def test_a_senseless_selection_is_refused(variant, settings, cause):
         tiny_decoder(variant, **settings)
 
 
-def test_a_plugin_keeps_its_own_use_of_these_names_or_is_refused():
+def test_a_dense_plugin_keeps_its_own_use_of_these_names():
     class Older(GroupedQueryAttention):
         selection = "top"
 
         def pool(self, t, size):
             return t
 
-    class Shadowed(GroupedQueryAttention):
+    class Submodules(GroupedQueryAttention):
         def __init__(self, spec):
             super().__init__(spec)
-            self.pool = nn.AvgPool1d(2)
+            self.pool, self.select, self.selection = nn.Identity(), nn.Identity(), nn.Identity()
+
+        def output(self, heads, x):
+            return super().output(self.pool(self.select(self.selection(heads))), x)
 
     class Forgetful(GroupedQueryAttention):
         select = Plain.select
 
-    with registered("mine", Older):
-        assert_close(
-            tiny_decoder("mine")(random_ids(1, 5)),
-            tiny_decoder("gqa")(random_ids(1, 5)),
-        )
-    for kind, cause in ((Shadowed, "Shadowed.pool is a member"), (Forgetful, "no effect without")):
-        with registered("mine", kind), pytest.raises(ConfigError, match=cause):
-            tiny_decoder("mine")
+    for kind in (Older, Submodules):
+        with registered("mine", kind):
+            assert_close(tiny_decoder("mine")(random_ids(1, 5)), tiny_decoder("gqa")(random_ids(1, 5)))
+    with registered("mine", Forgetful), pytest.raises(ConfigError, match="no effect without"):
+        tiny_decoder("mine")
