@@ -27,11 +27,11 @@ from tests.runs import LIGHTNING, ROOT, forget_plugins, stories
 pytestmark = pytest.mark.slow
 
 BLOCK = re.compile(r"(?:as `(\S+)`:\s+)?```(\w*)\n(.*?)```", re.DOTALL)
-# `test_docs.py` and `cli/test_plugins.py` run these two at their real size, and check what they say.
+# `cli/test_plugins.py` runs that page at its real size, and checks what it says.
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```" in page.read_text() and page.name not in ("inspection.md", "write-an-attention.md")
+    if "```" in page.read_text() and page.name != "write-an-attention.md"
 ]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 PLACEHOLDERS = {
@@ -48,6 +48,7 @@ ONLY_PLANNED = re.compile(
 )
 SHORT = ["--trainer.max_steps=2", "--data.context=32", "--data.batch_size=2", "--wandb=false"]
 SMALL = ["--model.shape.layers=4", "--model.shape.width=64", "--data.vocab_size=300"]
+FEW_BYTES = ["--data.validation_bytes=2000"]
 COMPARISON = {
     "seeds": [0],
     "tune": False,
@@ -144,8 +145,12 @@ def commands(text):
 def shrinking(command, line):
     """The flags that make it tiny."""
     stored = "--model.pretrained" in line or "config.yaml" in line or command == "convert"
+    if "--branch_from" in line or "--keep_every" in line:  # Their steps must fit each other.
+        return [] if "--branch_from" in line else [*SHORT[1:], *SMALL, *FEW_BYTES, "--data.source=books/"]
+    if re.search(r"synthetic/|lag\.yaml", line):
+        return ["--trainer.max_steps=2", "--wandb=false", "--data.validation_size=8"]
     text = [] if stored or re.search("data.source|recall", line) else ["--data.source=books/"]
-    sizes = [] if stored or "recall" in line else [*SMALL, "--data.validation_bytes=2000"]
+    sizes = [] if stored or "recall" in line else [*SMALL, *FEW_BYTES]
     short = ["--trainer.max_steps=2", "--wandb=false"] if "recall" in line else SHORT
     short = [] if "config.yaml" in line else short["max_steps=0" in line :]
     return {
@@ -153,7 +158,7 @@ def shrinking(command, line):
         "convert": [
             *short,
             "--model.calibration_tokens=1024",
-            "--data.validation_bytes=2000",
+            *FEW_BYTES,
             "--data.source=books/",
         ],
         "sweep": [*short, *sizes, *text, "--seeds", "0", *["--data.validation_size=8"] * ("recall" in line)],
@@ -177,6 +182,7 @@ def plan(lightning, command, flags):
 
 def run_command(lightning, words):
     program, command, *flags = words
+    program = Path(program).name
     line = " ".join(words) + " "
     forget_plugins()
     if program == "make":
@@ -236,6 +242,7 @@ def test_every_example_of_a_page_runs(lightning, unrendered, files, tmp_path, mo
     monkeypatch.setenv("ATTNLAB_CACHE", str(tmp_path / "cache"))
     if '"exported"' in page.read_text():
         lightning("export", "runs/tied", "--plugin=tied.py", "--out=exported")
+    monkeypatch.syspath_prepend(tmp_path)
     names = surroundings()
     for name in re.findall(
         r"lightning fit .*--run_dir (runs/\w+)$", page.read_text().replace("\\\n", ""), re.MULTILINE
@@ -244,6 +251,8 @@ def test_every_example_of_a_page_runs(lightning, unrendered, files, tmp_path, mo
     for name, language, text in blocks(page):
         if language == "yaml":
             run_yaml(lightning, name or "example.yaml", text)
+        elif language == "python" and page.name == "inspection.md":
+            continue  # It needs a real model, so `test_docs.py` runs it.
         elif language == "python":
             if name:
                 Path(name).write_text(text)

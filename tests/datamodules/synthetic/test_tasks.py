@@ -114,7 +114,7 @@ def test_a_task_of_ones_own_is_scored_within_and_beyond_its_context(lightning, u
     ("make", "cause"),
     [
         (lambda: Parity(16, beyond=16), "data.beyond"),
-        (lambda: MultiHop(nodes=12), "data.nodes"),
+        (lambda: MultiHop(nodes=18), "data.nodes"),
         (lambda: SelectiveCopy(copied=17), "data.copied"),
         (lambda: type("Mine", (Parity,), {"vocab_size": 2})().fingerprint(), "ids below 2"),
     ],
