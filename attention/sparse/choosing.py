@@ -100,7 +100,8 @@ class Choosing:
         chosen = Chosen(starts.int(), size, self.own[:, rows], self.length)
         if self.keys is None:
             return chosen.starts, scores.new_zeros(scores.shape[::2])
-        shares = self._shares(chosen, rows, tokens)[..., : picks.shape[-1]]
+        with torch.no_grad():
+            shares = self._shares(chosen, rows, tokens)[..., : picks.shape[-1]]
         kept = chosen.starts[..., :0].clone() if self.dense else chosen.starts
         return kept, _divergence(shares, scores.gather(-1, picks), real)
 
@@ -121,7 +122,6 @@ class Choosing:
             scores = torch.unflatten(shares, 1, (self.selection.groups, -1)).logsumexp(dim=2)
         return scores.where(visible, torch.finfo(scores.dtype).min) if len(self.kernel.mask.rules) else scores
 
-    @torch.no_grad()
     def _shares(self, chosen: Chosen, rows: slice, columns: slice) -> Tensor:
         """The attention's weight on each chosen block, averaged over the heads that chose it."""
         assert self.keys is not None

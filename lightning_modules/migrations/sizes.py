@@ -1,4 +1,4 @@
-"""The counts that format 1 did not store: the cache's bytes, and the FLOPs that the masks leave."""
+"""The counts that format 1 did not store: the cache's bytes, the values read, and the FLOPs that the masks leave."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +28,9 @@ def with_later_sizes(sizes: Mapping[str, int], settings: Mapping[str, Any], cont
     masked = counted.flops_per_token - counted.causal_flops_per_token
     found["causal_flops_per_token"] = found["flops_per_token"] - masked
     if known == entries:
-        return found | {"cache_bytes": counted.cache_bytes, "cache_bytes_16bit": counted.cache_bytes_16bit}
+        later = ("cache_bytes", "cache_bytes_16bit", "read_values_per_token")
+        return found | {key: getattr(counted, key) for key in later}
     tokens = (counted.cache_bytes / 4 - counted.state_values) / (counted.cache_values_per_token or 1)
     values, state = round(tokens * per_token), 4 * found["state_values"]
+    found["read_values_per_token"] = values + found["state_values"]
     return found | {"cache_bytes": 4 * values + state, "cache_bytes_16bit": 2 * values + state, ESTIMATED: 1}

@@ -73,7 +73,9 @@ def test_one_graph_serves_every_block_and_all_document_boundaries(variant, monke
     operators = Operators(padded=False).install(monkeypatch)
     # The first layer of value_residual has no first layer to read, so it is a graph of its own.
     assert_one_graph(variant, compiler="eager", graphs=1 + (variant["name"] == "value_residual"))
-    assert operators.passes.count("backward") == (4 if task_of(variant) == "softmax" else 0)
+    # One branch of the parallel layer is a softmax, and so are the two of NSA's that select nothing.
+    calls = {"parallel": 1, "nsa": 2}.get(variant["name"], task_of(variant) == "softmax")
+    assert operators.passes.count("backward") == 4 * calls
 
 
 @pytest.mark.slow
