@@ -59,7 +59,7 @@ def describe(architecture: Architecture, context: int) -> Description:
     """Measure an architecture. This also raises the `ConfigError` of any setting that cannot work."""
     total, lookup, cached, flops, state, masked, *held = _over_depth(partial(_counted, context), architecture)
     dense, causal = (3 * count // context for count in (flops, flops - masked))
-    return Description(total, total - lookup, lookup, cached, dense, state, causal, *held)
+    return Description(total, total - lookup, lookup, round(cached / context), dense, state, causal, *held)
 
 
 def _counted(context: int, architecture: Architecture) -> tuple[int, ...]:
@@ -135,7 +135,7 @@ def _count(architecture: Architecture, context: int, device: torch.device) -> tu
         refuse_unused_parameters(decoder, ids[:, :2])
     return (
         *_parameters(decoder),
-        cache.values_per_token,
+        cache.values_per_sequence,
         flops,
         cache.state_values,
         masked,

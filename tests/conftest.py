@@ -2,6 +2,7 @@ import os
 import sys
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,9 @@ from tests.runs import forget_plugins, stories
 # Set before anything imports wandb, and inherited by the processes that tests start.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("WANDB_API_KEY", None)
+# transformers copies an export's code into a package, which stays where it was first imported from.
+MODULES = TemporaryDirectory()
+os.environ["HF_MODULES_CACHE"] = MODULES.name
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -56,6 +56,14 @@ def checkpoint(folder) -> dict:
     return torch.load(Path(folder, "checkpoints/last.ckpt"), weights_only=True)
 
 
+def relabel_as_format_1(folder, **entries) -> None:
+    """Rewrites the checkpoint without the setting that format 1 did not have."""
+    stored = checkpoint(folder)
+    stored["attnlab"] |= {"format": 1, **entries}
+    del stored["attnlab"]["config"]["keep_every"]
+    torch.save(stored, Path(folder, "checkpoints/last.ckpt"))
+
+
 def weights(folder) -> dict[str, torch.Tensor]:
     return checkpoint(folder)["state_dict"]
 

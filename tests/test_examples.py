@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -219,21 +218,6 @@ def surroundings():
     layer = decoder.blocks[0].attention
     names = {"self": layer, "spec": layer.spec, "MyAttention": resolve("latent")[1], "Teacher": Teacher}
     return names | {"prompt_ids": torch.tensor([[1, 2]])}
-
-
-@pytest.fixture(autouse=True)
-def _own_modules_cache(tmp_path, monkeypatch):
-    """transformers copies a folder's code into a package, which stays where it was first imported from."""
-
-    def imported():
-        return [name for name in sys.modules if name.partition(".")[0] == "transformers_modules"]
-
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    for name in imported():
-        monkeypatch.delitem(sys.modules, name)
-    yield
-    for name in imported():
-        del sys.modules[name]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

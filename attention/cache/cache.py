@@ -129,8 +129,13 @@ class Cache:
     @property
     def values_per_token(self) -> int:
         """The values stored for one token, summed over the layers. It is 0 until the cache is used."""
+        return round(self.values_per_sequence / self.capacity)
+
+    @property
+    def values_per_sequence(self) -> int:
+        """The same for `capacity` tokens, if all are kept. Pooled blocks make it no multiple of that."""
         own = sum(t[0, 0].numel() for store in self.stores for t in store.entries.tensors.values())
-        return own + round(sum(t[0].numel() for store in self.stores for t in store.pooled) / self.capacity)
+        return own * self.capacity + sum(t[0].numel() for store in self.stores for t in store.pooled)
 
     @property
     def state_values(self) -> int:

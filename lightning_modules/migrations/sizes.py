@@ -1,4 +1,4 @@
-"""The counts that format 1 did not store: the cache's bytes, the values read, and the FLOPs that the masks leave."""
+"""The counts that format 1 did not store: cached bytes, values read, and the FLOPs that masks leave."""
 
 from collections.abc import Mapping
 from typing import Any

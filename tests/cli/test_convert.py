@@ -106,8 +106,7 @@ def test_a_kept_layer_is_left_as_it_is(lightning, settings, case, attention):
     assert "is finished" in lightning("fit", "--config=out/config.yaml").out
 
 
-def test_a_converted_gemma_generates_in_transformers(lightning, settings, monkeypatch, tmp_path):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_a_converted_gemma_generates_in_transformers(lightning, settings):
     reference, ids = save_pretrained(Path("model"), "gemma2"), random_ids(1, 6)
     target = ["--model.attention=low_rank", "--model.attention.rank=32", "--trainer.max_steps=0"]
     lightning("convert", "model", *settings, *target, "--run_dir=out")

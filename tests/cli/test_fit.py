@@ -17,7 +17,7 @@ from tests.runs import metrics, summary, weights
 @pytest.mark.parametrize("name", available())
 def test_every_attention_learns(lightning, tiny, name):
     lightning("fit", *tiny, f"--model.attention={name}", "--trainer.max_steps=30", "--run_dir=run")
-    assert summary("run")["attention"] == name
+    assert summary("run")["attention"] == {"parallel": "gqa&mamba2"}.get(name, name)
     assert summary("run")["val_loss"] < 0.55 * math.log(300)
 
 

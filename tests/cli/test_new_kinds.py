@@ -26,11 +26,6 @@ PATTERN = [
 FLAGS = [f"--model.attention={json.dumps(PATTERN)}", "--model.shape.layers=4"]
 
 
-@pytest.fixture(autouse=True)
-def _modules_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-
-
 def test_they_resume_exactly_across_the_warm_up_and_export(lightning, tiny, trained):
     whole = trained(*FLAGS)
     Path("stop.py").write_text(

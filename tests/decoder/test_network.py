@@ -31,9 +31,8 @@ def test_packed_documents_do_not_see_each_other(variant, backend):
     edited[0, :5] = (edited[0, :5] + 1) % VOCABULARY
     second = decoder(IDS, POSITIONS)[0, 5:]
     # A running sum over the row rounds differently after another first document.
-    assert_close(
-        decoder(edited, POSITIONS)[0, 5:], second, atol=1e-13 * (variant["name"] == "forgetting"), rtol=0
-    )
+    rounding = 1e-13 * (variant["name"] in ("forgetting", "rwkv7"))
+    assert_close(decoder(edited, POSITIONS)[0, 5:], second, atol=rounding, rtol=0)
     assert_close(decoder(IDS[:1, 5:])[0], second)
     assert not torch.allclose(decoder(edited)[0, 5:], decoder(IDS)[0, 5:])
 

@@ -23,6 +23,8 @@ from attention.variants.recurrent.sizes import Sized
 
 READERS = ("query", "key", "value", "decay", "rate", "gate")
 EPS_PER_CHANNEL = 1e-5
+# Small, as its authors have it. Where q . k is far above the norm's eps, the norm magnifies its rounding.
+FIRST_KEY_SCALE = 0.1
 
 
 @register("rwkv7")
@@ -48,6 +50,11 @@ class RWKV7(Sized):
         self.decay_bias = nn.Parameter(torch.linspace(-6, -1, keys))
         self.xi, self.alpha, self.rho = (nn.Parameter(torch.full((keys,), one)) for one in (0.85, 1.0, -0.04))
         self.head_gain, self.head_bias = nn.Parameter(torch.ones(values)), nn.Parameter(torch.zeros(values))
+
+    def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
+        super().initialize(name, tensor, generator)
+        if name == "to_key.weight" and name not in self.set_by_constructor:
+            tensor.mul_(FIRST_KEY_SCALE)
 
     def mixed(self, reader: str, x: Tensor, tokens: Tokens) -> Tensor:
         return x + (tokens.shift(x) - x) * self.mixes.view(len(READERS), -1)[READERS.index(reader)]

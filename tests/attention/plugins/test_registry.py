@@ -43,7 +43,7 @@ def test_a_recipe_survives_plain_data(variant):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("mah", "Unknown attention 'mah'. Choose from: .*lrkv, mamba2, mha"),
+        ("mah", "Unknown attention 'mah'. Choose from: .*lrkv, mamba2, mesanet, mha"),
         ({"rank": 2}, "needs a name"),
         ({"name": "mha", "kv_heads": 2}, "no argument 'kv_heads'. It takes: qk_norm, qkv_bias"),
     ],

@@ -206,7 +206,7 @@ def test_a_ring_gives_the_newest_tokens_in_order_whatever_is_appended_or_undone(
     for number in range(12):
         new, start = [10 * number + n for n in range(generator.randint(1, 8))], len(given)
         undo, end = ring.mark(start, start + len(new)), start + len(new)
-        places = ring.places(Step(torch.arange(start, end), end, static=False, in_order=True))
+        places = ring.places(Step(torch.arange(start, end), end, static=False, in_order=True, capacity=96))
         assert ring.append({"n": torch.tensor([new])}, places)["n"][0].tolist() == given[-window:] + new
         if generator.random() < 0.3:
             undo()

@@ -23,16 +23,6 @@ SIZES = {
 }
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _modules_cache(tmp_path_factory):
-    """transformers copies a folder's code here before it runs it."""
-    folder = str(tmp_path_factory.mktemp("modules"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_MODULES_CACHE", folder)
-        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", folder)
-        yield
-
-
 @pytest.fixture(scope="session")
 def tokenizer():
     return Tokenizer.train([stories(20, seed=0), "1234 " * 50], 300)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from datamodules import Corpus, Tokenizer
 from tests.lightning_modules.probes import probe
 from tests.questions import write_jsonl
-from tests.runs import checkpoint, metrics, summary
+from tests.runs import checkpoint, metrics, relabel_as_format_1, summary
 
 TEXTS = ["the cat saw a dog.", "1234 sat.", "a bird saw the cat, and the cat saw 1234."]
 
@@ -55,8 +55,6 @@ def test_fit_starts_at_that_loss_and_continues_a_run_that_opened_with_the_end_of
         as_released.setattr(Corpus, "_prefix", ())
         lightning(*flags, "--run_dir=old", probe("Signal", batch=1), status=128 + signal.SIGTERM)
     assert metrics("old")[0]["train_loss"] != pytest.approx(expected, rel=1e-4)
-    stored = checkpoint("old")
-    stored["attnlab"] |= {"format": 1, "data": stored["attnlab"]["record"]["inputs"]["tokens"]}
-    torch.save(stored, "old/checkpoints/last.ckpt")
+    relabel_as_format_1("old", data=checkpoint("old")["attnlab"]["record"]["inputs"]["tokens"])
     assert "model's own prefix" in lightning(*flags, "--run_dir=old", probe("Signal", batch=1)).err
     assert summary("old")["steps"] == 3

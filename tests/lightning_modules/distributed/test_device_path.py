@@ -39,7 +39,9 @@ def assert_never_synchronizes(calls):
 
 @pytest.mark.slow
 def test_a_ddp_step_never_synchronizes_with_the_device(lightning, tiny):
-    assert_never_synchronizes(collectives(*tiny, "--trainer.strategy=ddp"))
+    calls = collectives(*tiny, "--trainer.strategy=ddp")
+    assert calls.pop("allgather_") == 3  # Muon's results, for each shape of matrix. They stay on the device.
+    assert_never_synchronizes(calls)
 
 
 BF16 = ["--trainer.precision=bf16-mixed", "--model.optimizer=adamw", "--trainer.accumulate_grad_batches=2"]

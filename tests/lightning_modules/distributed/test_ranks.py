@@ -69,6 +69,8 @@ def test_ddp_and_fsdp_equal_one_device_with_layer_groups(lightning, tiny, share,
 
 
 # Each start of two ranks takes seconds, so the attentions go together, as the layers of a hybrid.
+# Each norm on a recurrence's heads magnifies rounding. Through eight, even two micro-batches differ from one.
+RECURRENCES = [name for name in available() if task_of(name) == "recurrence" and name not in HYBRID]
 PATTERNS = {
     "three-to-one": HYBRID,
     "softmax": [name for name in available() if task_of(name) == "softmax"],
@@ -76,7 +78,8 @@ PATTERNS = {
         {"name": "gqa", "sinks": True, "softcap": 5},
         *(name for name in available() if task_of(name) in ("score_mod", "weigh")),
     ],
-    "recurrence": [name for name in available() if task_of(name) == "recurrence" and name not in HYBRID],
+    "recurrence": RECURRENCES[::2],
+    "other-recurrences": RECURRENCES[1::2],
     "selection": [
         *(variant for variant in VARIANTS.values() if variant["name"] in SPARSE),
         {"name": "dsa", "top_k": 4, "warmup_steps": 1},

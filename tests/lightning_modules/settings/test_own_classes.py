@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import pytest
-import torch
 import yaml
 from torch import nn
 
 from lightning_modules import LanguageModel
 from lightning_modules.experiment import Experiment
-from tests.runs import checkpoint
+from tests.runs import relabel_as_format_1
 
 SGD = {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1, "momentum": 0.9}}
 
@@ -67,9 +66,7 @@ def test_arguments_get_their_types_from_flags_and_from_a_runs_config(lightning, 
 
 def test_a_run_of_format_1_with_such_arguments_continues(lightning, tiny):
     lightning("fit", *tiny, *OWN, "--run_dir=run")
-    stored = checkpoint("run")
-    stored["attnlab"]["format"] = 1
-    torch.save(stored, "run/checkpoints/last.ckpt")
+    relabel_as_format_1("run")
     Path("run/summary.json").unlink()
     assert "weights" in lightning("fit", *tiny, *OWN, "--model.weights={a: 2}", "--run_dir=run", status=2).err
     assert "Resuming" in lightning("fit", *tiny, *OWN, "--trainer.max_steps=8", "--run_dir=run").err

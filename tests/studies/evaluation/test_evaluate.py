@@ -73,7 +73,8 @@ def test_a_needle_lies_at_its_depth_and_only_its_own_number_counts(monkeypatch):
         assert before == round(one.depth * sum(map(text.count, needle.FILLER)))
 
     def first_number(decoder, tokenizer, prompts, *_, **__):
-        return [SimpleNamespace(text=re.search(r"\d{7}", tokenizer.decode(ids))[0]) for ids in prompts]
+        found = [re.search(r"\d{7}", tokenizer.decode(ids))[0] for ids in prompts]
+        return [SimpleNamespace(text=text, nats=1.0) for text in found]
 
     monkeypatch.setattr(needle, "complete", first_number)
     (result,) = task(LoadedModel("reader", None, tokenizer, 128, 600))

@@ -138,17 +138,17 @@ def test_a_second_comparison_trains_only_its_own_runs(lightning, tiny, unrendere
     lightning("compare", "mqa", *flags, "--run_dir=first")
     before = {path: path.stat().st_mtime_ns for path in Path("first").rglob("*")}
     said = lightning("compare", LATENT, *flags, "--reuse=first", "--run_dir=second").err
-    assert "Took 5 runs" in said
-    assert said.count("Training latent") == said.count("Training ") == 5
+    assert "Took 6 runs" in said
+    assert said.count("Training latent") == said.count("Training ") == 6
     assert before == {path: path.stat().st_mtime_ns for path in Path("first").rglob("*")}
     lightning("compare", LATENT, *flags, "--run_dir=alone")
     for name in ("tables/results.md", "tables/scores.md", "tables/recall.md"):
         assert Path("second", name).read_text() == Path("alone", name).read_text()
 
-    # Recall reads no text, so only its run is the same experiment.
+    # Recall and S3 read no text, so only their runs are the same experiments.
     Path("other.txt").write_text(stories(120, seed=4))
     other = ["compare", LATENT, *flags, "--data.source=other.txt", "--reuse=first", "--run_dir=third"]
-    assert "Took 1 run" in lightning(*other).err
+    assert "Took 2 runs" in lightning(*other).err
 
 
 def test_the_same_command_continues_a_comparison_as_version_0_2_began_it(lightning):
