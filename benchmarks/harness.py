@@ -23,7 +23,7 @@ def harness_vs_hf(machine: Machine, source: str | None) -> Ratio:
     """The lower of the ratios on a multiple-choice task and on a perplexity task. The note has both."""
     from lm_eval.models.huggingface import HFLM
 
-    from studies.evaluation.harness_model import HarnessModel
+    from studies.evaluation.harness.model import HarnessModel
 
     decoder, tokenizer = load_model(SMOLLM, machine.device)
     loaded = LoadedModel(

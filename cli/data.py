@@ -7,7 +7,7 @@ from cli.parsing import CommandParser, slurm_of
 from cli.printing import print_table, print_values
 from datamodules import Corpus
 from datamodules.cache import cache_at
-from datamodules.corpus.workers import ClusterJobs, Processes
+from datamodules.corpus.tokens.workers import ClusterJobs, Processes
 from datamodules.inventory import entries, remove
 from lightning_modules.experiment import Experiment
 

@@ -18,10 +18,10 @@ from studies.report.report import compare_runs, write_report
 from studies.sweep.comparison import DEFAULT_RIVALS, comparison
 from studies.sweep.comparison_file import ComparisonFile
 from studies.sweep.cost import Cost, in_words, suitable_jobs
-from studies.sweep.execution import execute, reuse_runs
 from studies.sweep.file import SweepFile, read_sweep, sweep_of
 from studies.sweep.plan import PLAN_FILE, Plan
 from studies.sweep.planning import make_plan
+from studies.sweep.running.execution import execute, reuse_runs
 
 PRINTED_TABLES = (
     "results",

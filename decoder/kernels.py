@@ -23,7 +23,7 @@ from attention.kernels.chunked import Chunked
 from attention.kernels.eager import Eager
 from attention.kernels.kernel import PORTABLE, PerTask, Special
 from attention.kernels.self_test import disagreement, forgetting_test, step_test
-from attention.kernels.xformers_split import SplitKeys
+from attention.kernels.xformers.split import SplitKeys
 from attention.operations.recurrence import Form
 from attention.operations.softmax import Forgetting
 from decoder.architecture import Architecture

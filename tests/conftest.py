@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from attention.kernels.xformers_library import library
+from attention.kernels.xformers.library import library
 from cli.process import making_lasting_objects
 from tests import figures
 from tests.attention.kernels import stand_in

@@ -10,7 +10,7 @@ from attention.kernels.fla import FlashLinearAttention
 from attention.kernels.flex import Flex
 from attention.kernels.interface import TASKS, Backend
 from attention.kernels.kernel import PORTABLE
-from attention.kernels.xformers import XFormers
+from attention.kernels.xformers.backend import XFormers
 
 Kind = TypeVar("Kind", bound=type[Backend])
 

@@ -10,7 +10,7 @@ from attention.kernels.interface import Backend, Task
 from attention.kernels.kernel import PORTABLE
 from attention.kernels.registry import BACKENDS, require_kernel
 from attention.kernels.self_test import self_test
-from attention.kernels.xformers_library import missing_operator
+from attention.kernels.xformers.library import missing_operator
 from attention.operations.recurrence import Form
 
 # For each task, what `auto` tries first and what it falls back to.

@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction
 
 from attention.kernels import BACKENDS
 from attention.kernels.self_test import forgetting_test, self_test, step_test
-from attention.kernels.xformers_split import SplitKeys
+from attention.kernels.xformers.split import SplitKeys
 from attention.operations.recurrence import Form
 from benchmarks.dry_run.fake_gpu import SHARED_BYTES
 from benchmarks.dry_run.values import CPU, DTYPE, FORMS

@@ -12,7 +12,7 @@ from attention import Recipe
 from attention.kernels import BACKENDS, Backend
 from attention.kernels.kernel import PerTask
 from attention.kernels.self_test import disagreement, forgetting_test, self_test, step_test
-from attention.kernels.xformers_split import FEWEST_KEYS, SplitKeys
+from attention.kernels.xformers.split import FEWEST_KEYS, SplitKeys
 from attention.operations.recurrence import Form
 from benchmarks.dry_run import interpreter
 from benchmarks.gpu.stage import Row, expect

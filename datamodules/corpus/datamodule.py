@@ -8,13 +8,10 @@ from lightning.pytorch import LightningDataModule
 
 from datamodules.batching import BatchLayout, EvaluationLoader, TrainingLoader, global_seed
 from datamodules.cache import cache_at, digest
-from datamodules.corpus.binary import token_files
 from datamodules.corpus.documents import DocumentUnit
 from datamodules.corpus.held_out import LOSSY_SHARE, Documents
 from datamodules.corpus.mixture import MixedRows, shares_of
 from datamodules.corpus.packing import Batch, PackedRows, Row
-from datamodules.corpus.prepared import Prepared
-from datamodules.corpus.preparing import Preparation
 from datamodules.corpus.sources import (
     Files,
     HubDataset,
@@ -25,9 +22,12 @@ from datamodules.corpus.sources import (
     require_one_split,
     standard_library,
 )
-from datamodules.corpus.token_import import TokenImport
+from datamodules.corpus.tokens.binary import token_files
+from datamodules.corpus.tokens.prepared import Prepared
+from datamodules.corpus.tokens.preparing import Preparation
+from datamodules.corpus.tokens.token_import import TokenImport
+from datamodules.corpus.tokens.workers import Workers
 from datamodules.corpus.tuning import TuningRows
-from datamodules.corpus.workers import Workers
 from datamodules.errors import DataError, check_settings
 from datamodules.io.files import find_files
 from datamodules.io.remote import find_remote, is_address

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.corpus.token_files import TokenStream
+from datamodules.corpus.tokens.token_files import TokenStream
 from datamodules.tokenizer.streaming import Integers
 
 IGNORE = -100

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from datamodules.corpus.token_files import TokenStream
+from datamodules.corpus.tokens.token_files import TokenStream
 from datamodules.hashing import mix
 from datamodules.tokenizer.streaming import Integers
 

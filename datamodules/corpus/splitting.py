@@ -7,7 +7,7 @@ from datamodules.corpus.documents import EmptyRows, Piece, first_bytes
 from datamodules.corpus.overlap import KnownText, Overlap
 from datamodules.corpus.passages import PASSAGE_CHARACTERS, PassageSample, Survey, passages
 from datamodules.corpus.sources import Source, empty_source, read_sources
-from datamodules.corpus.workers import Workers
+from datamodules.corpus.tokens.workers import Workers
 from datamodules.errors import DataError
 from datamodules.progress import progress
 

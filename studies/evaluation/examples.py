@@ -13,7 +13,7 @@ from lightning_modules.models import StoredModel
 from lightning_modules.records.caveats import overlap
 from lightning_modules.records.history import History
 from lightning_modules.settings.run_text import held_out_corpus
-from studies.evaluation.harness import HarnessTasks
+from studies.evaluation.harness.task import HarnessTasks
 from studies.evaluation.needle import Needles
 from studies.evaluation.position import LossByPosition
 from studies.evaluation.questions import QuestionTask

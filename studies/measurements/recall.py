@@ -26,8 +26,8 @@ from studies.report.tables import results_table, rivals_table
 from studies.sweep.file import Arm, SweepFile, read_seeds, read_settings, require_sound
 from studies.sweep.plan import PAIRS, Plan, Point, axis_name, spelled
 from studies.sweep.planning import make_plan
+from studies.sweep.running.training import training_jobs
 from studies.sweep.sections import Tuning, read_match, read_section, read_tuning, require_known
-from studies.sweep.training import training_jobs
 from studies.sweep.worker import Job
 
 # What makes a point's mechanism, under `model`, beside the settings of its shape in which the points differ.

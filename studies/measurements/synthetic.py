@@ -21,8 +21,8 @@ from studies.report.results import SweepResults
 from studies.sweep.file import SweepFile
 from studies.sweep.plan import Plan
 from studies.sweep.planning import make_plan
+from studies.sweep.running.training import training_jobs
 from studies.sweep.sections import read_section
-from studies.sweep.training import training_jobs
 from studies.sweep.worker import Job
 
 STATE_TRACKING = ("parity", "s3")
@@ -71,7 +71,7 @@ class SyntheticTasks(Measurement):
 
     def findings(self, results: SweepResults) -> Findings:
         plan, rows, failed = results.plan, [], False
-        problems: list[str] = []
+        problems: list[Sequence[str]] = []
         tasks = {name: (_part(name), arms) for name, arms in self.settings["arms_of"].items()}
         recall = (
             {"recall": ("recall", plan.measurements["recall"].get("arms_of", {}))}

@@ -23,7 +23,7 @@ from studies.measurements.base import asked_in
 from studies.sweep.file import ATTENTION, Arm, SweepFile
 from studies.sweep.known_runs import KnownRuns
 from studies.sweep.plan import RUNS_FOLDER, Plan, Point, spelled
-from studies.sweep.rounds import advance
+from studies.sweep.running.rounds import advance
 from studies.sweep.sections import Tuning
 from studies.sweep.sizing import SHAPE_AXES, Match, Sizer
 from studies.sweep.tuning import require_tunable

@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 from datamodules import DataError, Questions, Tokenizer, cache
-from datamodules.corpus import preparing
+from datamodules.corpus.tokens import preparing
 from tests.questions import facts, write_jsonl
 
 

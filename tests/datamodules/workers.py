@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from datamodules import Corpus
-from datamodules.corpus import preparing
+from datamodules.corpus.tokens import preparing
 from tests.processes import PATIENCE, SERVER
 
 

@@ -124,7 +124,7 @@ def test_the_dry_run_passes_a_real_kernel_and_fails_a_broken_wrapper(tmp_path, f
     script = f"""
 import pathlib
 from benchmarks.dry_run import worker
-from attention.kernels import xformers_split as split
+from attention.kernels.xformers import split
 whole = split._attend
 def attend(query, keys, values, bias, scale):
     bias, scale = bias.roll({int(fault == "bias")}, -1), scale * {1.1 if fault == "scale" else 1}

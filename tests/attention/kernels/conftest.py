@@ -1,6 +1,6 @@
 import pytest
 
-from attention.kernels.xformers_library import library
+from attention.kernels.xformers.library import library
 from tests.attention.kernels import stand_in
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import torch
 
-from attention.kernels.xformers_library import library
+from attention.kernels.xformers.library import library
 from tests.attention.kernels.scenarios import SCENARIOS
 from tests.models import MECHANISMS, task_of
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 from torch.nn import functional
 
-from attention.kernels.xformers_library import library
+from attention.kernels.xformers.library import library
 
 
 def memory_efficient_attention(query, key, value, attn_bias, scale):

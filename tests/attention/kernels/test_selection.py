@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from attention import ConfigError
-from attention.kernels import BACKENDS, KernelChoice, choose_kernel, xformers
+from attention.kernels import BACKENDS, KernelChoice, choose_kernel
 from attention.kernels.eager import Eager
 from attention.kernels.selection import self_test
+from attention.kernels.xformers import backend as xformers
 
 CPU = torch.device("cpu")
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from attention import Kernel, Mask
 from attention.kernels import BACKENDS
-from attention.kernels.xformers_library import library
+from attention.kernels.xformers.library import library
 from tests.attention.kernels.scenarios import SCENARIOS, every_scenario
 from tests.models import every_plain_softmax
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from attention.kernels import BACKENDS
 from attention.kernels.selection import self_test
-from attention.kernels.xformers_operator import attend_rows
+from attention.kernels.xformers.operator import attend_rows
 from tests.attention.kernels.scenarios import SCENARIOS
 from tests.attention.kernels.stand_in import Operators
 from tests.models import every_mechanism, gradients, is_recurrent, packed, random_ids, task_of, tiny_decoder

@@ -10,7 +10,7 @@ import pytest
 from torch.testing import assert_close
 
 from datamodules import DataError, Tokenizer
-from datamodules.corpus import token_import
+from datamodules.corpus.tokens import token_import
 from tests.untidy import save_tokenizer, words
 
 LLAMA_3 = {"magic": 20240801, "version": 7, "dtype": "<u4"}

@@ -13,7 +13,8 @@ import pytest
 import yaml
 
 from datamodules import Corpus, DataError, Tokenizer, cache
-from datamodules.corpus import preparing, sources
+from datamodules.corpus import sources
+from datamodules.corpus.tokens import preparing
 from tests.datamodules.workers import prepare_offline, run_two
 
 ROOT = Path(__file__).parents[3]

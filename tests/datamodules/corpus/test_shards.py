@@ -13,8 +13,9 @@ import pytest
 
 import datamodules
 from datamodules import Corpus, DataError
-from datamodules.corpus import shards, sources
-from datamodules.corpus.workers import Processes
+from datamodules.corpus import sources
+from datamodules.corpus.tokens import shards
+from datamodules.corpus.tokens.workers import Processes
 from datamodules.io import retrying
 from datamodules.tokenizer.fast import Disagreement
 from tests.datamodules.corpus.samples import SETTINGS, sample_corpus
@@ -85,7 +86,7 @@ def test_an_interruption_costs_one_shard(prepared, folder, small, monkeypatch, s
 def test_a_damaged_shard_is_made_again(prepared, folder, small, monkeypatch, damage):
     whole = outcome(prepared(folder, cache_dir="whole"))
     with monkeypatch.context() as patch:
-        patch.setattr("datamodules.corpus.preparing.load_segment", lambda *_: 1 / 0)
+        patch.setattr("datamodules.corpus.tokens.preparing.load_segment", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             prepared(folder)
     path = min(Path("cache").rglob("1.npz"))
@@ -128,9 +129,8 @@ def test_a_workers_error_is_reported_and_the_rest_is_kept(folder, small, bpe):
 
 
 def test_a_worker_starts_without_torch_and_the_packages_names_are_still_there():
-    script = (
-        "import sys, datamodules.corpus.shards, datamodules.corpus.workers; print('torch' in sys.modules)"
-    )
+    script = "from datamodules.corpus.tokens import shards, workers; import sys; "
+    script += "print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
     assert {"Corpus", "PopQA", "qa"} <= set(dir(datamodules))
     assert not hasattr(datamodules, "Corpse")

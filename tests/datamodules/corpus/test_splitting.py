@@ -71,7 +71,7 @@ def test_the_tokenizer_learns_nothing_from_validation_text(prepared, write, pros
 
 
 def test_the_tokenizer_sample_is_bounded(prepared, write, prose, monkeypatch, capsys):
-    monkeypatch.setattr("datamodules.corpus.preparing.LARGEST_SAMPLE_BYTES", 100_000)
+    monkeypatch.setattr("datamodules.corpus.tokens.preparing.LARGEST_SAMPLE_BYTES", 100_000)
     prepared(write("a.txt", prose(1, 4000)), using=None)
     assert "on 0.1 MB" in capsys.readouterr().err
 

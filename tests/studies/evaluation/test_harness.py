@@ -11,7 +11,7 @@ import yaml
 from huggingface_hub import snapshot_download
 
 from lightning_modules import load_model
-from studies.evaluation.harness import _interval
+from studies.evaluation.harness.task import _interval
 from studies.evaluation.task import LoadedModel
 from tests.questions import write_jsonl
 from tests.runs import stories, summary
@@ -190,7 +190,7 @@ def test_a_mean_and_bits_per_byte_get_paired_differences(lightning, llama, train
 
 
 def test_a_choice_that_merges_into_its_context_is_scored_on_tokens_of_its_own(llama):
-    from studies.evaluation.harness_model import HarnessModel
+    from studies.evaluation.harness.model import HarnessModel
 
     decoder, tokenizer = load_model(llama)
     assert len(tokenizer.encode(" th")) >= len(tokenizer.encode(" the"))

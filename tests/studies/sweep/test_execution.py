@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 from lightning_modules.experiment.run_folder import RunFolder
-from studies.sweep.execution import execute
 from studies.sweep.file import read_sweep
 from studies.sweep.planning import make_plan
+from studies.sweep.running.execution import execute
 from tests import figures
 from tests.processes import Job, eventually
 from tests.runs import ROOT, summary

@@ -6,7 +6,7 @@ import pytest
 from lightning_modules.experiment.run_folder import RunFolder
 from studies.sweep.file import read_sweep
 from studies.sweep.planning import make_plan
-from studies.sweep.processes import side_by_side
+from studies.sweep.running.processes import side_by_side
 from studies.sweep.worker import Run
 from tests.processes import eventually
 from tests.runs import summary

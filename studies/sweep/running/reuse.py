@@ -13,7 +13,7 @@ from lightning_modules.migrations.folders import adopt
 from lightning_modules.records.record import Record
 from studies.sweep.known_runs import KnownRuns
 from studies.sweep.plan import RUNS_FOLDER, TUNING_FOLDER, Plan
-from studies.sweep.rounds import advance
+from studies.sweep.running.rounds import advance
 from studies.sweep.tuning import scaled, trial_settings
 
 

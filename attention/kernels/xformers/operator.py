@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.kernels.xformers_library import aligned, document_bias, library
+from attention.kernels.xformers.library import aligned, document_bias, library
 from attention.operations.mask import Mask
 
 

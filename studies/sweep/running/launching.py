@@ -9,7 +9,7 @@ from datamodules.cluster import Queue, Request, Slurm, SubmissionError
 from lightning_modules.errors import InterruptedRun
 from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.experiment.state import FAILED, STATE_FILE, RunState, forget_state, record_state
-from studies.sweep.processes import side_by_side
+from studies.sweep.running.processes import side_by_side
 from studies.sweep.worker import Job, Submitted
 
 

@@ -16,7 +16,7 @@ from datamodules.cache import digest
 from datamodules.corpus.held_out import LOSSY_SHARE
 from lightning_modules.inference.export import write_tokenizer
 from lightning_modules.records import caveats
-from studies.evaluation.harness_tasks import task_manager
+from studies.evaluation.harness.loading import task_manager
 from studies.evaluation.pairing import perplexity_terms, ratio_terms
 from studies.evaluation.settings import Evaluation
 from studies.evaluation.task import LoadedModel, Row, Score, TaskResult
@@ -45,7 +45,7 @@ class HarnessTasks:
     def __call__(self, model: LoadedModel) -> list[TaskResult]:
         from lm_eval import simple_evaluate
 
-        from studies.evaluation.harness_model import HarnessModel
+        from studies.evaluation.harness.model import HarnessModel
 
         settings = self.settings
         with redirect_stdout(sys.stderr):

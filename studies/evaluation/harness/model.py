@@ -13,7 +13,7 @@ from attention import require
 from datamodules.corpus.held_out import lost_share
 from datamodules.tokenizer.escaping import encode_continuation
 from decoder.generation.scoring import Likelihood, batches_of, score
-from studies.evaluation.harness_generation import Writer
+from studies.evaluation.harness.generation import Writer
 from studies.evaluation.task import LoadedModel
 
 

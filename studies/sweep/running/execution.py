@@ -15,11 +15,11 @@ from lightning_modules.experiment.run_folder import RunFolder
 from lightning_modules.hardware.devices import best_device
 from studies.measurements.base import measurements_of
 from studies.sweep.cost import Cost, in_words
-from studies.sweep.launching import launch
 from studies.sweep.plan import PLAN_FILE, Plan
-from studies.sweep.reuse import with_reused
-from studies.sweep.rounds import advance
-from studies.sweep.training import training_jobs
+from studies.sweep.running.launching import launch
+from studies.sweep.running.reuse import with_reused
+from studies.sweep.running.rounds import advance
+from studies.sweep.running.training import training_jobs
 from studies.sweep.worker import Job
 
 

@@ -25,7 +25,7 @@ from studies.sweep.worker import Job, carry_out
 
 POLL_SECONDS = 0.05
 JOB_FILE, LOG_FILE = "job.json", "log.txt"
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 class Worker:

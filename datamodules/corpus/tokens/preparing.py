@@ -16,12 +16,12 @@ from datamodules.cache import ABOUT, FORMAT, DiskCache, digest
 from datamodules.corpus.documents import END_OF_TEXT, Piece, recut
 from datamodules.corpus.held_out import KEPT_BYTES, first_documents, lost_share, text_digest
 from datamodules.corpus.overlap import Overlap
-from datamodules.corpus.prepared import DOCUMENTS, Prepared, open_entry, token_entry, training_stems
-from datamodules.corpus.shards import Shard, Tokenizing, encoder_of, load_segment
 from datamodules.corpus.sources import HubDataset, Part, Source
 from datamodules.corpus.splitting import CorpusSplit, nothing_left
-from datamodules.corpus.token_files import Segment, TokenStream, write_tokens
-from datamodules.corpus.workers import Workers
+from datamodules.corpus.tokens.prepared import DOCUMENTS, Prepared, open_entry, token_entry, training_stems
+from datamodules.corpus.tokens.shards import Shard, Tokenizing, encoder_of, load_segment
+from datamodules.corpus.tokens.token_files import Segment, TokenStream, write_tokens
+from datamodules.corpus.tokens.workers import Workers
 from datamodules.errors import DataError
 from datamodules.io.locks import Use
 from datamodules.progress import progress, say

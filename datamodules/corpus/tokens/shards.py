@@ -16,7 +16,7 @@ from datamodules.corpus.documents import Cutter, Piece, up_to
 from datamodules.corpus.overlap import KnownText, Overlap
 from datamodules.corpus.passages import passages
 from datamodules.corpus.sources import Part
-from datamodules.corpus.token_files import Segment
+from datamodules.corpus.tokens.token_files import Segment
 from datamodules.errors import DataError
 from datamodules.io.atomic import staged
 from datamodules.tokenizer.fast import Disagreement

@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.cache import DiskCache, digest
-from datamodules.corpus.binary import File, files_of, opened_ids, token_files, unpacked_size
 from datamodules.corpus.documents import Piece, recut
 from datamodules.corpus.overlap import KnownText, Overlap
 from datamodules.corpus.passages import passages
-from datamodules.corpus.prepared import Prepared, open_entry, token_entry, training_stems
 from datamodules.corpus.sources import Source
 from datamodules.corpus.splitting import HOLDOUT_BYTES, nothing_left
-from datamodules.corpus.token_files import Segment, TokenStream, write_tokens
+from datamodules.corpus.tokens.binary import File, files_of, opened_ids, token_files, unpacked_size
+from datamodules.corpus.tokens.prepared import Prepared, open_entry, token_entry, training_stems
+from datamodules.corpus.tokens.token_files import Segment, TokenStream, write_tokens
 from datamodules.errors import DataError
 from datamodules.io.files import NOT_FOR_TRAINING
 from datamodules.progress import progress, say

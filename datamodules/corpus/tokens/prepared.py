@@ -8,7 +8,7 @@ from pathlib import Path
 from datamodules.cache import ABOUT, DiskCache
 from datamodules.corpus.documents import Piece
 from datamodules.corpus.held_out import first_documents
-from datamodules.corpus.token_files import TokenStream, damaged_part, part_paths, read_header
+from datamodules.corpus.tokens.token_files import TokenStream, damaged_part, part_paths, read_header
 from datamodules.tokenizer.tokenizer import Tokenizer
 
 DOCUMENTS = "documents.json"

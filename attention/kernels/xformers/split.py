@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from attention.kernels.interface import Backend
-from attention.kernels.xformers import XFormers
-from attention.kernels.xformers_library import aligned, library
+from attention.kernels.xformers.backend import XFormers
+from attention.kernels.xformers.library import aligned, library
 from attention.operations.mask import Mask
 from attention.operations.softmax import Parts, reference
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from attention.kernels.fused import Fused, repeat_heads
 from attention.kernels.interface import Backend
 from attention.kernels.sdpa import SDPA
-from attention.kernels.xformers_library import aligned, document_bias, library, missing_operator
-from attention.kernels.xformers_operator import attend_rows
+from attention.kernels.xformers.library import aligned, document_bias, library, missing_operator
+from attention.kernels.xformers.operator import attend_rows
 from attention.memo import remember
 from attention.operations.mask import Mask
 

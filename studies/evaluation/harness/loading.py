@@ -11,7 +11,7 @@ from attention import ConfigError, require
 from datamodules import Tokenizer
 from datamodules.errors import first_line
 from lightning_modules.settings.config_files import suggestion
-from studies.evaluation import ruler
+from studies.evaluation.harness import ruler
 from studies.evaluation.settings import NEEDLES, POSITION, QA_SETS, Evaluation
 
 OWN_TASKS = (POSITION, *NEEDLES, *QA_SETS)

@@ -1,0 +1,1 @@
+"""xformers' kernels: for a whole pass, inside a compiled block, and for a decoding step."""

@@ -1,0 +1,1 @@
+"""From a plan to finished runs: the rounds, their jobs, and where those run."""
