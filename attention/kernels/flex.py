@@ -59,8 +59,7 @@ class Flex(Backend):
         """It skips each tile in which no query has chosen a key."""
         blocks = None
         if _takes(query, keys, mask) and (change is None or change.weigh is None):
-            heads = None if chosen.starts.shape[1] == 1 else query.shape[2]
-            blocks = _compiled(_chosen_blocks, _reach(mask, query), *_as_bits(chosen, mask), heads)
+            blocks = _compiled(_chosen_blocks, _reach(mask, query), *_as_bits(chosen, mask), query.shape[2])
         found = _fused(query, keys, values, blocks, scale, change or LogitChange())
         return Gather().selected(query, keys, values, mask, scale, change, chosen) if found is None else found
 
@@ -117,18 +116,20 @@ def _blocks(reach: Tensor) -> Any:
     return flex.create_block_mask(visible, rows, None, length, length, reach.device)
 
 
-def _chosen_blocks(reach: Tensor, table: Tensor, bits: Tensor, heads: int | None) -> Any:
-    group = (heads or 1) // table.shape[1]
+def _chosen_blocks(reach: Tensor, table: Tensor, bits: Tensor, heads: int) -> Any:
+    group = heads // table.shape[1]
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         bit = bits[batch, key]
-        word = table[batch, head // group if heads else 0, query, bit // WORD]
+        word = table[batch, head // group, query, bit // WORD]
         return (key <= query) & (query - key <= reach[batch, query]) & ((word >> bit % WORD) & 1 == 1)
 
     if not _is_fused():
         return None
     rows, length = reach.shape
-    return flex.create_block_mask(visible, rows, heads, length, length, reach.device)
+    return flex.create_block_mask(
+        visible, rows, None if group == heads else heads, length, length, reach.device
+    )
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, score_mod: Any, blocks: Any, scale: float) -> Any:

@@ -70,3 +70,5 @@ def prepare_fla() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.ops."):
             vars(module)["range"] = lambda *bounds: map(LoopIndex, range(*bounds))
+            if vars(module).get("gather") is language.gather:  # The interpreter replaces it only in Triton.
+                vars(module)["gather"] = lambda *given, **named: language.gather(*given, **named)
