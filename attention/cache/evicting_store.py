@@ -142,4 +142,7 @@ def _along(index: Tensor, t: Tensor) -> Tensor:
 
 
 def _taken(t: Tensor, places: Tensor) -> Tensor:
-    return t.take_along_dim(_along(places, t), dim=1)
+    """Not `take_along_dim`, which first wraps an index for every element."""
+    places = _along(places, t)
+    others = torch.broadcast_shapes(t[:, :1].shape, places[:, :1].shape)[2:]
+    return t.expand(-1, -1, *others).gather(1, places.expand(len(t), -1, *others))

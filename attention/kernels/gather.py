@@ -74,9 +74,13 @@ def _step(
 def _taken(t: Tensor, index: Tensor) -> Tensor:
     """`[B, S, G, D]` at the indices `[B, G', K]`, with a head for each pair of G and G' that is in use."""
     heads = math.lcm(t.shape[2], index.shape[1])
-    rows = torch.arange(len(t), device=t.device)[:, None, None]
-    own = (torch.arange(heads, device=t.device) // (heads // t.shape[2]))[:, None]
-    return t.transpose(1, 2)[rows, own, for_heads(index, heads)].transpose(1, 2)
+    wanted = for_heads(index, heads).expand(len(t), heads, -1).reshape(len(t), t.shape[2], -1)
+    if t.is_cpu and not torch.compiler.is_compiling():  # It copies whole rows, several times as fast.
+        pairs = zip([one for row in t for one in row.unbind(1)], wanted.flatten(0, 1), strict=True)
+        found = torch.cat([one.index_select(0, places) for one, places in pairs])
+    else:
+        found = t.transpose(1, 2).gather(2, wanted[..., None].expand(-1, -1, -1, t.shape[3]))
+    return found.reshape(len(t), heads, -1, t.shape[3]).transpose(1, 2)
 
 
 def over_blocks(
