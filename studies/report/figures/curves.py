@@ -19,7 +19,7 @@ from studies.style import (
     weight_of,
 )
 
-MAX_CURVES, COLUMNS = 15, 4
+MAX_CURVES, COLUMNS = 19, 4
 
 
 def draw_loss_curves(results: SweepResults) -> Path | None:
