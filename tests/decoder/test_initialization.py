@@ -34,6 +34,8 @@ def test_weights_agree_wherever_name_and_shape_do(variant, groups):
     common = [name for name in ours if name in baseline and ours[name].shape == baseline[name].shape]
     assert {"embedding.weight", "blocks.1.ffn.up.weight"} <= set(common)
     assert ("blocks.0.attention.out.weight" in common) == (variant["name"] != "parallel")
+    if variant["name"] == "rwkv7":  # Its keys are a tenth of the same draw.
+        baseline |= {name: 0.1 * t for name, t in baseline.items() if name.endswith("to_key.weight")}
     assert all(torch.equal(ours[name], baseline[name]) for name in common)
 
 
