@@ -88,7 +88,7 @@ class EvictingStore(PolicyStore):
         protected = (positions < eviction.keep_first) | (ages < eviction.keep_recent)
         # In fp32, so that the noise of fp64 does not decide a tie.
         ranks = scores.float().nan_to_num().where(~protected, torch.inf).where(valid, -torch.inf)
-        self._keep(ranks.argsort(dim=1, stable=True)[:, -eviction.budget :].sort(dim=1).values)
+        self._keep(_best(ranks, eviction.budget))
 
     def _scores(self, seen: Seen) -> Tensor:
         scores, shape = self.eviction.score(seen), seen.positions.shape
@@ -136,6 +136,14 @@ class EvictingStore(PolicyStore):
                 self.held[key] = _taken(t, places[..., :1] if form == "ids" else places)
 
 
+def _best(ranks: Tensor, count: int) -> Tensor:
+    """Their places along axis 1, in order. Of equal ranks, the oldest goes."""
+    if ranks.shape[1] > count + 1:
+        return ranks.argsort(dim=1, stable=True)[:, -count:].sort(dim=1).values
+    places = torch.arange(count, device=ranks.device)[:, None]  # A decoding step needs no sort.
+    return places + (places >= ranks.argmin(dim=1, keepdim=True))
+
+
 def _along(index: Tensor, t: Tensor) -> Tensor:
     """`[B, S, 1 or G]`, with as many axes as t."""
     return index[..., 0] if t.ndim == 2 else index.view(*index.shape, *[1] * (t.ndim - 3))
@@ -143,6 +151,9 @@ def _along(index: Tensor, t: Tensor) -> Tensor:
 
 def _taken(t: Tensor, places: Tensor) -> Tensor:
     """Not `take_along_dim`, which first wraps an index for every element."""
+    if t.ndim == 4 and t.is_contiguous() and places.shape[::2] == t.shape[::2]:  # Whole vectors copy faster.
+        vectors = torch.arange(t.shape[:3].numel(), device=t.device).view(t.shape[:3]).gather(1, places)
+        return t.flatten(0, 2).index_select(0, vectors.flatten()).view(*places.shape, -1)
     places = _along(places, t)
     others = torch.broadcast_shapes(t[:, :1].shape, places[:, :1].shape)[2:]
     return t.expand(-1, -1, *others).gather(1, places.expand(len(t), -1, *others))
